@@ -1,0 +1,84 @@
+package main
+
+import (
+	"fmt"
+	"os"
+	"runtime"
+	"runtime/debug"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	"github.com/belay-sandbox/belay/internal/hint"
+	"github.com/belay-sandbox/belay/internal/state"
+)
+
+// version is set by the linker in a package build.
+var version string
+
+// globals holds the flags that every command takes.
+type globals struct {
+	dir string
+}
+
+// root returns the workspace's folder without touching belay's state.
+func (g *globals) root() (string, error) {
+	if g.dir != "" {
+		return state.Resolve(g.dir)
+	}
+	return state.Find(".")
+}
+
+func (g *globals) workspace() (*state.Workspace, error) {
+	root, err := g.root()
+	if err != nil {
+		return nil, err
+	}
+	return state.Open(root)
+}
+
+func isTerminal(f *os.File) bool { return term.IsTerminal(int(f.Fd())) }
+
+func useColour(f *os.File) bool {
+	return os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb" && isTerminal(f)
+}
+
+func rootCommand() *cobra.Command {
+	g := &globals{}
+	root := &cobra.Command{
+		Use:   "belay",
+		Short: "A sandbox for coding agents, with file rules, an allowlist and undo",
+		Example: `  belay run -- claude    # work in this repository, sandboxed
+  belay log              # see what it did
+  belay undo             # take it back`,
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	root.PersistentFlags().StringVarP(&g.dir, "workspace", "C", "",
+		"use `DIR` as the workspace (default: the nearest folder upward with belay.yaml or .git)")
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		return hint.Errorf("see `"+cmd.CommandPath()+" --help`", "%w", err)
+	})
+	root.AddCommand(policyCommands(g)...)
+	root.AddCommand(undoCommands(g)...)
+	root.AddCommand(watchCommands(g)...)
+	root.AddCommand(doctorCommands(g)...)
+	root.AddCommand(versionCommand())
+	return root
+}
+
+func versionCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:     "version",
+		Short:   "Print belay's version",
+		Example: "  belay version",
+		Args:    cobra.NoArgs,
+		Run: func(*cobra.Command, []string) {
+			v := version
+			if info, ok := debug.ReadBuildInfo(); ok && v == "" {
+				v = info.Main.Version
+			}
+			fmt.Printf("belay %s (%s, linux/%s)\n", v, runtime.Version(), runtime.GOARCH)
+		},
+	}
+}
