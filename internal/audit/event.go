@@ -28,6 +28,27 @@ const (
 	Deny  Decision = "deny"
 )
 
+// The operations that readers of the log treat specially. The docs list them all.
+const (
+	OpStart   = "start"   // session
+	OpEnd     = "end"     // session; exec: a step's own command has ended
+	OpDropped = "dropped" // session: the log was full
+
+	OpStep  = "step"  // exec: a step begins with this command
+	OpAgent = "agent" // exec: a step begins that is the agent's own work
+	OpRun   = "run"   // exec: any other program has ended, or a command was refused
+
+	OpRead   = "read" // file: the only operation that is no change
+	OpWrite  = "write"
+	OpCreate = "create"
+	OpDelete = "delete"
+	OpRename = "rename"
+	OpLink   = "link"
+
+	OpRequest = "request" // net: one HTTP request within a connection
+	OpProbe   = "probe"   // syscall: one that programs try at start and do without
+)
+
 // Event is one line of the log.
 type Event struct {
 	V        int       `json:"v"`
@@ -54,6 +75,7 @@ type Event struct {
 	Status *int     `json:"status,omitempty"` // an exit status (128 + the signal), or an HTTP status
 
 	// Net and session events.
+	Address  string `json:"address,omitempty"` // what the name was resolved to
 	Sent     int64  `json:"bytes_sent,omitempty"`
 	Received int64  `json:"bytes_received,omitempty"`
 	Method   string `json:"method,omitempty"`
@@ -70,3 +92,15 @@ type Event struct {
 	BytesRead       int64   `json:"bytes_read,omitempty"`
 	BytesWritten    int64   `json:"bytes_written,omitempty"`
 }
+
+// Times returns how many events this one stands for.
+func (e *Event) Times() int { return max(e.Count, 1) }
+
+// Refusal reports whether the sandbox was kept from doing something. A question that got a no is not one
+// itself: the refusal is the next event.
+func (e *Event) Refusal() bool {
+	return e.Decision == Deny && e.Kind != Approval && (e.Kind != Syscall || e.Op != OpProbe)
+}
+
+// Titles reports whether the event names the command of a step.
+func (e *Event) Titles() bool { return e.Kind == Exec && (e.Op == OpStep || e.Op == OpAgent) }

@@ -1,0 +1,263 @@
+package audit
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/belay-sandbox/belay/internal/text"
+)
+
+// Row is a labelled line about a step or a session. Its text is safe to print.
+type Row struct {
+	Label string `json:"label"`
+	Text  string `json:"text"`
+}
+
+// The labels that views set apart.
+const (
+	LabelDenied = "denied"
+	LabelAsked  = "asked"
+)
+
+// What says what an event is about, in the words of `belay policy explain`: "read .env". It is safe to print.
+func (e *Event) What() string {
+	what := e.Op + " " + e.Target
+	switch {
+	case e.Op == OpRequest && e.Method != "":
+		what = e.Method + " " + e.Target + e.Path
+	case e.To != "":
+		what += " to " + e.To
+	}
+	return text.Safe(strings.TrimSpace(what))
+}
+
+// Describe is What, with how it went.
+func (e *Event) Describe() string {
+	var facts []string
+	if e.Status != nil {
+		facts = append(facts, "status "+strconv.Itoa(*e.Status))
+	}
+	if e.Milliseconds > 0 {
+		facts = append(facts, duration(e.Milliseconds))
+	}
+	if e.Sent+e.Received > 0 {
+		facts = append(facts, moved(e.Sent, e.Received))
+	}
+	if e.InputTokens+e.OutputTokens > 0 {
+		facts = append(facts, text.Safe(e.Model)+": "+Tokens{e.InputTokens, e.OutputTokens}.String())
+	}
+	if e.Times() > 1 {
+		facts = append(facts, number(e.Times())+" times")
+	}
+	line := e.What()
+	if len(facts) > 0 {
+		line += " (" + strings.Join(facts, ", ") + ")"
+	}
+	if e.Reason != "" && (e.Decision == Deny || e.Kind == Session || e.Kind == Approval || e.Kind == LLM) {
+		line += ": " + text.Safe(e.Reason)
+	}
+	return line
+}
+
+func (t Tokens) String() string {
+	return fmt.Sprintf("%s tokens in, %s out", number(t.Input), number(t.Output))
+}
+
+// Rows describes a tally, naming at most few things of each sort.
+func (t *Tally) Rows(few int) []Row {
+	var rows []Row
+	for _, change := range []Change{Created, Changed, Deleted} {
+		total, paths := t.paths(change, few)
+		for i := range paths {
+			paths[i] = text.Safe(paths[i])
+		}
+		list := strings.Join(paths, ", ")
+		if total > len(paths) {
+			list += " and " + number(total-len(paths)) + " more"
+		}
+		if total > 0 {
+			rows = append(rows, Row{string(change), list})
+		}
+	}
+	if t.MoreFiles {
+		rows = append(rows, Row{string(Changed), "more files than can be listed"})
+	}
+	if t.Git {
+		rows = append(rows, Row{string(Changed), "git's own files"})
+	}
+	if t.Reads > 0 {
+		rows = append(rows, Row{"read", count(t.Reads, "time")})
+	}
+	hosts := sortedKeys(t.Hosts)
+	rows = some(rows, "reached", len(hosts), few, func(i int) string {
+		return text.Safe(hosts[i]) + " (" + t.Hosts[hosts[i]].String() + ")"
+	})
+	rows = t.modelRows(rows, few)
+	for _, e := range t.Notes[:min(few, len(t.Notes))] {
+		rows = append(rows, noteRow(&e))
+	}
+	if more := len(t.Notes) - few; more > 0 {
+		rows = append(rows, Row{"note", "and " + number(more) + " more"})
+	}
+	return t.deniedRows(rows, few)
+}
+
+func noteRow(e *Event) Row {
+	if e.Kind == Approval {
+		return Row{LabelAsked, e.Describe()}
+	}
+	return Row{"note", e.Describe()}
+}
+
+func (t *Tally) modelRows(rows []Row, few int) []Row {
+	models := sortedKeys(t.Tokens)
+	return some(rows, "model", len(models), few, func(i int) string {
+		return text.Safe(models[i]) + ": " + t.Tokens[models[i]].String()
+	})
+}
+
+func (t *Tally) deniedRows(rows []Row, few int) []Row {
+	return some(rows, LabelDenied, len(t.Refused), few, func(i int) string { return t.Refused[i].Describe() })
+}
+
+// some appends a row for each of the first few of total things, and one that counts the rest.
+func some(rows []Row, label string, total, few int, describe func(int) string) []Row {
+	for i := range min(total, few) {
+		rows = append(rows, Row{label, describe(i)})
+	}
+	if total > few {
+		rows = append(rows, Row{label, "and " + number(total-few) + " more"})
+	}
+	return rows
+}
+
+func (t Traffic) String() string {
+	var facts []string
+	if t.Connections > 0 {
+		facts = append(facts, count(t.Connections, "connection"))
+	}
+	if t.Requests > 0 {
+		facts = append(facts, count(t.Requests, "request"))
+	}
+	if t.Sent+t.Received > 0 {
+		facts = append(facts, moved(t.Sent, t.Received))
+	}
+	return strings.Join(facts, ", ")
+}
+
+// summary is what `belay run` says at the end.
+func (t *Tally) summary(session string, undo bool) string {
+	const few = 5
+	var rows []Row
+	if t.ChangedFiles() {
+		rows = append(rows, Row{"files", t.fileCounts()})
+	}
+	if len(t.Hosts) > 0 {
+		var all Traffic
+		for _, h := range t.Hosts {
+			all = Traffic{all.Connections + h.Connections, 0, all.Sent + h.Sent, all.Received + h.Received}
+		}
+		rows = append(rows, Row{"network", count(len(t.Hosts), "host") + ": " + all.String()})
+	}
+	rows = t.deniedRows(t.modelRows(rows, few), few)
+	if t.End != nil && t.End.usage() != "" {
+		rows = append(rows, Row{"used", t.End.usage()})
+	}
+	if t.Denials > 0 {
+		if hint := t.Refused[0].Hint; hint != "" && len(t.Refused) == 1 {
+			rows = append(rows, Row{"hint", text.Safe(hint)})
+		} else {
+			rows = append(rows, Row{"why", "belay log --denied --session " + session})
+		}
+	}
+	if undo && t.ChangedFiles() {
+		rows = append(rows, Row{"review", "belay diff --session " + session}, Row{"undo", "belay undo --session " + session})
+	}
+
+	var b strings.Builder
+	fmt.Fprintf(&b, "belay: session %s: %s, %s\n", session, t.filesChanged(), count(t.Denials, "denial"))
+	for _, row := range rows {
+		fmt.Fprintf(&b, "  %-8s %s\n", row.Label, shorten(row.Text, 300))
+	}
+	return b.String()
+}
+
+func (t *Tally) filesChanged() string {
+	switch {
+	case t.MoreFiles:
+		return "over " + count(len(t.Files), "file") + " changed"
+	case len(t.Files) == 0 && t.Git:
+		return "only git's own files changed"
+	}
+	return count(len(t.Files), "file") + " changed"
+}
+
+func (t *Tally) fileCounts() string {
+	var counts []string
+	for _, change := range []Change{Created, Changed, Deleted} {
+		if n, _ := t.paths(change, 0); n > 0 {
+			counts = append(counts, number(n)+" "+string(change))
+		}
+	}
+	if t.Git {
+		counts = append(counts, "changes in .git")
+	}
+	return strings.Join(counts, ", ")
+}
+
+// usage says what a session consumed, given its last event.
+func (e *Event) usage() string {
+	var facts []string
+	if e.CPUMilliseconds > 0 {
+		facts = append(facts, duration(e.CPUMilliseconds)+" of CPU in "+duration(e.Milliseconds))
+	}
+	if e.PeakMemory > 0 {
+		facts = append(facts, text.Bytes(e.PeakMemory)+" peak memory")
+	}
+	if e.BytesRead+e.BytesWritten > 0 {
+		facts = append(facts, text.Bytes(e.BytesRead)+" read", text.Bytes(e.BytesWritten)+" written")
+	}
+	return strings.Join(facts, ", ")
+}
+
+func moved(sent, received int64) string {
+	return text.Bytes(sent) + " sent, " + text.Bytes(received) + " received"
+}
+
+func duration(ms float64) string {
+	switch {
+	case ms < 1:
+		return "<1ms"
+	case ms < 1000:
+		return strconv.Itoa(int(ms)) + "ms"
+	case ms < 60_000:
+		return strconv.FormatFloat(ms/1000, 'f', 1, 64) + "s"
+	}
+	return (time.Duration(ms/1000) * time.Second).String()
+}
+
+// number writes n with commas between its thousands.
+func number[N int | int64](n N) string {
+	s := strconv.FormatInt(int64(n), 10)
+	for i := len(s) - 3; i > 0 && s[i-1] != '-'; i -= 3 {
+		s = s[:i] + "," + s[i:]
+	}
+	return s
+}
+
+func count(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return number(n) + " " + noun + "s"
+}
+
+// shorten cuts the middle out of a long line, which keeps the verdict at its end.
+func shorten(s string, limit int) string {
+	if len(s) <= limit {
+		return s
+	}
+	return clip(s, limit*2/3) + strings.ToValidUTF8(s[len(s)-limit/3:], "")
+}

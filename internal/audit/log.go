@@ -1,0 +1,199 @@
+package audit
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"github.com/belay-sandbox/belay/internal/hint"
+	"github.com/belay-sandbox/belay/internal/state"
+)
+
+const (
+	version = 1
+
+	// An event waits this long for others to share its write. It is all that kill -9 can lose, apart from
+	// the counts of repeats.
+	writeDelay = 50 * time.Millisecond
+	maxQueued  = 512 // a longer queue is written at once, by the goroutine that filled it
+)
+
+// Log writes one session's events. Any goroutine may use it.
+type Log struct {
+	session string
+
+	mu      sync.Mutex
+	secrets []string
+	tally   Tally
+	repeats folder
+	queue   []Event
+	timer   *time.Timer // the next write
+	due     time.Time   // when the timer fires; zero if it is not set
+	closed  bool
+
+	writing sync.Mutex // taken before mu
+	spare   []Event
+	buffer  bytes.Buffer
+	store   *store
+	copy    *appender // the policy's audit.path, if any
+}
+
+// Open starts the log of a session in the workspace's state folder. If path is not empty, every line is
+// also appended to that file, which belay never shortens.
+func Open(ws *state.Workspace, session, path string) (*Log, error) {
+	l := &Log{session: session}
+	if path != "" {
+		err := os.MkdirAll(filepath.Dir(path), 0o700)
+		if err == nil {
+			l.copy, err = openAppender(path)
+		}
+		if err != nil {
+			return nil, hint.Errorf("set audit.path to a file that you can write", "cannot open the audit log: %w", err)
+		}
+	}
+	var err error
+	if l.store, err = openStore(ws, session); err != nil {
+		_ = l.copy.close()
+		return nil, fmt.Errorf("cannot start the audit log: %w", err)
+	}
+	l.timer = time.AfterFunc(time.Hour, l.Flush)
+	l.timer.Stop()
+	return l, nil
+}
+
+// Conceal keeps these values out of every event recorded from now on.
+func (l *Log) Conceal(values ...string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.secrets = withSecrets(l.secrets, values)
+}
+
+// Clean returns the event as Record would log it: stamped, free of secrets and of bounded size.
+func (l *Log) Clean(e Event) Event {
+	l.mu.Lock()
+	secrets := l.secrets
+	l.mu.Unlock()
+	e.V, e.Session = version, l.session
+	if e.Time.IsZero() {
+		e.Time = time.Now()
+	}
+	if e.Decision == "" {
+		e.Decision = Allow
+	}
+	scrub(&e, secrets)
+	return e
+}
+
+// Record logs an event. It does no I/O unless events come faster than they are written.
+func (l *Log) Record(e Event) {
+	e = l.Clean(e)
+	l.mu.Lock()
+	if l.closed {
+		l.mu.Unlock()
+		return
+	}
+	l.tally.Add(&e)
+	l.queue = l.repeats.add(l.queue, &e)
+	l.schedule()
+	full := len(l.queue) >= maxQueued
+	l.mu.Unlock()
+	if full {
+		l.Flush()
+	}
+}
+
+// schedule sets the timer for whatever has to be written next. An idle session never wakes.
+func (l *Log) schedule() {
+	wait := writeDelay
+	if len(l.queue) == 0 {
+		wait = foldWindow
+	}
+	if due := time.Now().Add(wait); l.due.IsZero() || due.Before(l.due) {
+		l.due = due
+		l.timer.Reset(wait)
+	}
+}
+
+// Flush writes the events that are waiting.
+func (l *Log) Flush() {
+	l.writing.Lock()
+	defer l.writing.Unlock()
+	l.mu.Lock()
+	if l.closed || l.repeats.expired() {
+		l.queue = l.repeats.drain(l.queue)
+	}
+	batch := l.queue
+	l.queue, l.due = l.spare[:0], time.Time{}
+	if l.repeats.holding() {
+		l.schedule()
+	}
+	l.mu.Unlock()
+
+	l.write(batch)
+	clear(batch)
+	l.spare = batch
+}
+
+func (l *Log) write(batch []Event) {
+	if len(batch) == 0 {
+		return
+	}
+	lines := l.encode(batch)
+	l.copy.append(lines)
+	if l.store.append(lines) {
+		l.store.append(l.encode([]Event{l.Clean(Event{
+			Kind: Session, Op: OpDropped, Reason: "the log is full, so some of the middle of this session was dropped",
+		})}))
+	}
+}
+
+// encode returns lines that are valid until its next call.
+func (l *Log) encode(batch []Event) []byte {
+	l.buffer.Reset()
+	encoder := json.NewEncoder(&l.buffer)
+	encoder.SetEscapeHTML(false)
+	for i := range batch {
+		batch[i].Time = batch[i].Time.UTC()
+		_ = encoder.Encode(&batch[i]) // fails only on a duration that is not a number
+	}
+	return escapeUnprintable(l.buffer.Bytes())
+}
+
+// Summary returns the totals of the session so far, for its last words. With undo it says how to take the
+// changes back.
+func (l *Log) Summary(undo bool) string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.tally.summary(l.session, undo)
+}
+
+// Denials returns how many operations were refused.
+func (l *Log) Denials() int {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.tally.Denials
+}
+
+// Close writes what is left. Its error tells of any events that could not be written.
+func (l *Log) Close() error {
+	l.mu.Lock()
+	again := l.closed
+	l.closed = true
+	l.timer.Stop()
+	l.mu.Unlock()
+	if again {
+		return nil
+	}
+	l.Flush()
+	l.writing.Lock()
+	defer l.writing.Unlock()
+	err := l.store.close()
+	if copyErr := l.copy.close(); copyErr != nil {
+		return copyErr
+	}
+	return err
+}
