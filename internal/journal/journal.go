@@ -1,0 +1,208 @@
+// Package journal makes changes to a workspace so that they can be taken back.
+// It writes down what is about to happen, saves what would be lost, and only
+// then acts; if it cannot save, it refuses.
+//
+// It trusts belay's state folder and the descriptors that it is given. It does
+// not trust the workspace, and judges no permission: its callers have.
+package journal
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime/debug"
+	"sync"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/belay-sandbox/belay/internal/state"
+)
+
+// Config holds a session's soft_delete settings.
+type Config struct {
+	Session   string
+	TrashPath string                           // absolute; empty for the default
+	Keep      time.Duration                    // 0: for ever
+	MaxSize   int64                            // 0: no limit, and nothing is pruned to make room
+	Keeps     func(path string, dir bool) bool // false for what is excluded; nil keeps all
+	Notice    func(line string)                // optional
+}
+
+// A Journal is one session's access to a workspace's history. Several may be
+// open on a workspace, in any processes.
+type Journal struct {
+	store
+	cfg Config
+
+	mu        sync.Mutex
+	recorders []*Recorder
+	counters  atomic.Pointer[counters]
+
+	room     sync.Mutex // held while making room
+	jammed   time.Time  // when that last failed
+	jamPurges int64
+}
+
+// Open touches no file: a session that changes nothing leaves nothing.
+func Open(ws *state.Workspace, cfg Config) *Journal {
+	return &Journal{store: store{ws}, cfg: cfg}
+}
+
+// Close ends the session's logs. Its recorders refuse all changes from then on.
+func (j *Journal) Close() error {
+	j.mu.Lock()
+	recorders := j.recorders
+	j.recorders = nil
+	j.mu.Unlock()
+	for _, r := range recorders {
+		r.close()
+	}
+	j.room.Lock()
+	defer j.room.Unlock()
+	return j.counters.Swap(nil).close()
+}
+
+// shared maps the workspace's counters, at the session's first change.
+func (j *Journal) shared() (*counters, error) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if c := j.counters.Load(); c != nil {
+		return c, nil
+	}
+	for _, dir := range []string{"running", "roots", "trashes"} {
+		if err := os.MkdirAll(j.path(dir), 0o700); err != nil {
+			return nil, err
+		}
+	}
+	c, err := j.openCounters()
+	if err != nil {
+		return nil, err
+	}
+	j.recover()
+	j.counters.Store(c)
+	return c, nil
+}
+
+// A SaveError says that a change was refused because the earlier state could
+// not be saved. Nothing was changed.
+type SaveError struct {
+	Errno unix.Errno // for the program that asked: ENOSPC or EIO
+	Hint  string
+	cause error
+}
+
+func (e *SaveError) Error() string { return "cannot save it for undo: " + e.cause.Error() }
+
+func isFull(err error) bool { return errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) }
+
+func refusal(err error) error {
+	var already *SaveError
+	switch {
+	case errors.As(err, &already):
+		return already
+	case isFull(err):
+		return &SaveError{unix.ENOSPC, "outside the sandbox, free some disk space or run `belay trash purge`", errors.New("the disk is full")}
+	}
+	return &SaveError{unix.EIO, "fix that outside the sandbox, or list the path in filesystem.soft_delete.exclude", err}
+}
+
+// store names the files of a workspace's journal.
+type store struct{ ws *state.Workspace }
+
+func (s store) path(elem ...string) string {
+	return filepath.Join(s.ws.Dir, "journal", filepath.Join(elem...))
+}
+
+// Lock keeps other undos, restores and prunings of the workspace waiting until
+// unlock is called. It needs no disk space, and does not hold up recording.
+func Lock(ws *state.Workspace) (unlock func(), err error) {
+	dir, err := os.Open(store{ws}.path())
+	if err != nil {
+		return nil, err
+	}
+	if err := flock(dir, unix.LOCK_EX); err != nil {
+		return nil, errors.Join(err, dir.Close())
+	}
+	return func() { _ = dir.Close() }, nil
+}
+
+func flock(f *os.File, how int) error {
+	for {
+		if err := unix.Flock(int(f.Fd()), how); !errors.Is(err, unix.EINTR) {
+			return err
+		}
+	}
+}
+
+// counters is a file that every session on the workspace maps, so that a
+// sequence number costs no system call. All of it can be derived again.
+type counters struct {
+	version int64
+	seq     int64
+	usage   int64 // bytes; only ever an overestimate, corrected before it is acted on
+	purges  int64 // a change tells running sessions that their logs are gone
+	boot    [40]byte
+}
+
+const countersSize = int(unsafe.Sizeof(counters{}))
+
+func (s store) openCounters() (*counters, error) {
+	f, err := os.OpenFile(s.path("counters"), os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	if err := flock(f, unix.LOCK_EX); err != nil {
+		return nil, err
+	}
+	// The mapping would keep the lock alive after the close.
+	defer func() { _ = flock(f, unix.LOCK_UN) }()
+
+	var c counters
+	stored := unsafe.Slice((*byte)(unsafe.Pointer(&c)), countersSize)
+	n, _ := f.ReadAt(stored, 0)
+	id, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	if err != nil {
+		return nil, err
+	}
+	var boot [40]byte
+	copy(boot[:], id)
+	// After a power cut the file may be older than the logs.
+	if n < countersSize || c.version != 1 || c.boot != boot {
+		c.version, c.boot, c.seq = 1, boot, max(c.seq, s.lastSeq())
+		if n < countersSize {
+			c.usage = s.measure()
+		}
+		if _, err := f.WriteAt(stored, 0); err != nil {
+			return nil, err
+		}
+	}
+	p, err := unix.MmapPtr(int(f.Fd()), 0, nil, uintptr(countersSize), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return nil, fmt.Errorf("map %s: %w", f.Name(), err)
+	}
+	return (*counters)(p), nil
+}
+
+func (c *counters) close() error {
+	if c == nil {
+		return nil
+	}
+	return unix.MunmapPtr(unsafe.Pointer(c), uintptr(countersSize))
+}
+
+// add adds to one of the counters. On a full copy-on-write filesystem, storing
+// to a mapped page raises SIGBUS.
+func add(counter *int64, delta int64) (n int64, err error) {
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() {
+		if recover() != nil {
+			err = unix.ENOSPC
+		}
+	}()
+	return atomic.AddInt64(counter, delta), nil
+}

@@ -1,0 +1,246 @@
+package journal
+
+import (
+	"errors"
+	"hash/crc32"
+	"path"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// header is the first line of every log. docs/undo.md describes what follows it.
+const (
+	headerPrefix = "belay journal "
+	header       = headerPrefix + "1"
+)
+
+// An Op says what a record announces. Its State is the one before the change,
+// except in After.
+type Op string
+
+// The operations of format 1.
+const (
+	Create  Op = "create"  // Path is new
+	Link    Op = "link"    // Path is a new name of the file at To
+	Remove  Op = "remove"  // Path is deleted
+	Replace Op = "replace" // Path is deleted by the rename Ref
+	Rename  Op = "rename"  // Path becomes To
+	Swap    Op = "swap"    // Path and To change places
+	Write   Op = "write"   // the content of Path changes
+	Range   Op = "range"   // the bytes To ("offset+length") join the copy of the write Ref
+	Attr    Op = "attr"    // the mode, owner or times of Path change
+	Touch   Op = "touch"   // an entry of the folder Path changes, and so its time
+	Restore Op = "restore" // what the record Ref saved comes back at Path
+	After   Op = "after"   // the change Ref left this State
+	Void    Op = "void"    // the change Ref did not happen
+	Resume  Op = "resume"  // this log continues the one numbered Ref
+	Undo    Op = "undo"    // this step sets out to undo the steps listed in To
+	Undone  Op = "undone"  // it has undone all that they did
+	End     Op = "end"     // the log was closed, and its last change is certain
+)
+
+// Saved says what the trash got for a record.
+type Saved string
+
+// A regular file is saved whole, or as a sparse file that holds only the ranges
+// which were overwritten. The record alone describes any other type.
+const (
+	Nothing Saved = ""
+	Whole   Saved = "whole"
+	Ranges  Saved = "ranges"
+)
+
+// An ID tells one inode from another that later got its number.
+type ID struct {
+	Inode uint64
+	Birth int64
+}
+
+// State is the fingerprint of a file, and all that is needed to restore it apart
+// from its content. Times are nanoseconds since 1970.
+type State struct {
+	ID
+	Size, Mtime, Ctime    int64
+	Mode, Links, UID, GID uint32
+	Sum                   uint32 // CRC-32 of the content, or 0 where it was not free to compute
+	Staged                uint32 // gitdir.Staged of a git index, or 0
+	Target                string // of a symlink
+}
+
+// Type returns the S_IFMT bits, or 0 for the zero State.
+func (s *State) Type() uint32 { return s.Mode & unix.S_IFMT }
+
+// IsDir reports whether s describes a folder.
+func (s *State) IsDir() bool { return s.Type() == unix.S_IFDIR }
+
+// IsRegular reports whether s describes a regular file.
+func (s *State) IsRegular() bool { return s.Type() == unix.S_IFREG }
+
+// SameContent reports whether size and time say that nothing was written between s and t.
+func (s *State) SameContent(t *State) bool { return s.Size == t.Size && s.Mtime == t.Mtime }
+
+// Stat describes name in dir without following it, or dir itself if name is empty.
+func Stat(dir int, name string) (State, error) {
+	var x unix.Statx_t
+	err := unix.Statx(dir, name, unix.AT_SYMLINK_NOFOLLOW|unix.AT_EMPTY_PATH, unix.STATX_BASIC_STATS|unix.STATX_BTIME, &x)
+	if err != nil {
+		return State{}, err
+	}
+	nanos := func(t unix.StatxTimestamp) int64 { return t.Sec*1e9 + int64(t.Nsec) }
+	s := State{
+		ID:   ID{x.Ino, nanos(x.Btime)},
+		Size: int64(x.Size), Mtime: nanos(x.Mtime), Ctime: nanos(x.Ctime),
+		Mode: uint32(x.Mode), Links: x.Nlink, UID: x.Uid, GID: x.Gid,
+	}
+	if s.Type() == unix.S_IFLNK {
+		buf := make([]byte, unix.PathMax)
+		n, err := unix.Readlinkat(dir, name, buf)
+		if err != nil {
+			return State{}, err
+		}
+		s.Target = string(buf[:n])
+	}
+	return s, nil
+}
+
+// A Record is one line of a log.
+type Record struct {
+	Seq, Step, Ref uint64
+	Time           int64
+	Op             Op
+	Path, To       string
+	Saved          Saved
+	State          State
+
+	Log     *Log // set by Load
+	InTrash bool // set by Load: the trash still has what Saved announces
+}
+
+// copyName is the name in the trash of what r saved. It ends like the file's
+// own, so that a person with ls can find it.
+func (r *Record) copyName() string {
+	name := strconv.FormatUint(r.Seq, 10) + "-" + path.Base(r.Path)
+	if r.Saved == Ranges {
+		name = strconv.FormatUint(r.Seq, 10) + "-ranges-of-" + path.Base(r.Path)
+	}
+	return name[:min(len(name), unix.NAME_MAX)]
+}
+
+// Copy returns the absolute path of what r saved.
+func (r *Record) Copy() string { return r.Log.Trash + "/" + r.copyName() }
+
+// Span returns the bytes that a Range record names.
+func (r *Record) Span() (offset, length int64) {
+	a, b, _ := strings.Cut(r.To, "+")
+	offset, _ = strconv.ParseInt(a, 10, 64)
+	length, _ = strconv.ParseInt(b, 10, 64)
+	return offset, length
+}
+
+// appendLine appends r as tab-separated columns, the last of them a checksum.
+func (r *Record) appendLine(b []byte) []byte {
+	start := len(b)
+	b = append(strconv.AppendUint(b, r.Seq, 10), '\t')
+	b = append(strconv.AppendInt(b, r.Time, 10), '\t')
+	b = append(strconv.AppendUint(b, r.Step, 10), '\t')
+	b = append(append(b, r.Op...), '\t')
+	b = append(appendText(b, r.Path), '\t')
+	b = append(appendText(b, r.To), '\t')
+	b = append(strconv.AppendUint(b, r.Ref, 10), '\t')
+	b = append(append(b, r.Saved...), '\t')
+	if s := &r.State; s.Mode != 0 {
+		b = strconv.AppendUint(b, uint64(s.Mode), 8)
+		for _, n := range [...]int64{
+			s.Size, s.Mtime, s.Ctime, int64(s.Inode), s.Birth,
+			int64(s.Links), int64(s.UID), int64(s.GID), int64(s.Sum), int64(s.Staged),
+		} {
+			b = strconv.AppendInt(append(b, ' '), n, 10)
+		}
+	}
+	b = appendText(append(b, '\t'), r.State.Target)
+	sum := crc32.ChecksumIEEE(b[start:])
+	return append(strconv.AppendUint(append(b, '\t'), uint64(sum), 16), '\n')
+}
+
+// appendText quotes s only if it must, which keeps the logs fit for grep.
+func appendText(b []byte, s string) []byte {
+	for i := range len(s) {
+		if c := s[i]; c < ' ' || c > '~' || c == '"' {
+			return strconv.AppendQuote(b, s)
+		}
+	}
+	return append(b, s...)
+}
+
+var errDamaged = errors.New("damaged line")
+
+// parse fills r from a line without its newline. raw and line hold the same
+// bytes: the checksum needs the one, and r keeps parts of the other.
+func (r *Record) parse(raw []byte, line string) error {
+	end := strings.LastIndexByte(line, '\t')
+	sum, err := strconv.ParseUint(line[end+1:], 16, 32)
+	if end < 0 || err != nil || uint32(sum) != crc32.ChecksumIEEE(raw[:end]) {
+		return errDamaged
+	}
+	c := columns{rest: line[:end+1]}
+	r.Seq, r.Time, r.Step = uint64(c.number(10)), c.number(10), uint64(c.number(10))
+	r.Op, r.Path, r.To = Op(c.text()), c.text(), c.text()
+	r.Ref, r.Saved = uint64(c.number(10)), Saved(c.text())
+	s := &r.State
+	if rest, empty := strings.CutPrefix(c.rest, "\t"); empty {
+		c.rest = rest
+	} else {
+		s.Mode, s.Size, s.Mtime, s.Ctime = uint32(c.number(8)), c.number(10), c.number(10), c.number(10)
+		s.Inode, s.Birth = uint64(c.number(10)), c.number(10)
+		s.Links, s.UID, s.GID = uint32(c.number(10)), uint32(c.number(10)), uint32(c.number(10))
+		s.Sum, s.Staged = uint32(c.number(10)), uint32(c.number(10))
+	}
+	s.Target = c.text()
+	if c.bad || c.rest != "" || !staysInside(r.Path) || !staysInside(r.To) {
+		return errDamaged
+	}
+	return nil
+}
+
+// staysInside reports whether p is empty, or a clean path that does not leave its root.
+func staysInside(p string) bool {
+	return p == "" || p[0] != '/' && p != ".." && !strings.HasPrefix(p, "../") && path.Clean(p) == p
+}
+
+// columns consumes a line from the left. It takes a third of the time of
+// strings.Split and strconv, which a listing of 100,000 entries would notice.
+type columns struct {
+	rest string
+	bad  bool
+}
+
+func (c *columns) number(base int64) (n int64) {
+	digits, negative := strings.CutPrefix(c.rest, "-")
+	i := 0
+	for ; i < len(digits) && digits[i]-'0' < byte(base); i++ {
+		n = n*base + int64(digits[i]-'0')
+	}
+	if i == 0 || i == len(digits) || digits[i] != ' ' && digits[i] != '\t' {
+		c.bad = true
+		return 0
+	}
+	c.rest = digits[i+1:]
+	if negative {
+		return -n
+	}
+	return n
+}
+
+func (c *columns) text() string {
+	s, rest, ok := strings.Cut(c.rest, "\t")
+	c.rest = rest
+	if ok && strings.HasPrefix(s, `"`) {
+		var err error
+		s, err = strconv.Unquote(s)
+		ok = err == nil
+	}
+	c.bad = c.bad || !ok
+	return s
+}
