@@ -2,4 +2,4 @@ package main
 
 import "github.com/spf13/cobra"
 
-func watchCommands(*globals) []*cobra.Command { return nil }
+func watchCommands(g *globals) []*cobra.Command { return []*cobra.Command{logCommand(g)} }

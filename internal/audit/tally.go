@@ -28,6 +28,7 @@ type Tally struct {
 	Files     map[string]Change // outside git's own folders
 	MoreFiles bool              // Files is full
 	Git       bool              // something changed in a .git folder
+	Undo      bool              // files were put back; the journal knows which
 	Reads     int
 	Commands  int
 	Hosts     map[string]Traffic
@@ -92,6 +93,8 @@ func (t *Tally) deny(e *Event) {
 
 func (t *Tally) file(e *Event) {
 	switch e.Op {
+	case OpUndo:
+		t.Undo = true
 	case OpRead:
 		t.Reads += e.Times()
 	case OpCreate, "mkdir", "symlink", "mknod":
@@ -182,7 +185,7 @@ func nameIn[V Traffic | Tokens](m map[string]V, name string) string {
 }
 
 // ChangedFiles reports whether anything in the workspace was changed.
-func (t *Tally) ChangedFiles() bool { return len(t.Files) > 0 || t.Git }
+func (t *Tally) ChangedFiles() bool { return len(t.Files) > 0 || t.Git || t.Undo }
 
 // paths returns how many paths had this change, and the first few in order.
 func (t *Tally) paths(change Change, few int) (int, []string) {

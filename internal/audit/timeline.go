@@ -42,6 +42,9 @@ func (t *Timeline) Add(e *Event) {
 	if t.steps == nil {
 		t.Session, t.Started, t.steps = e.Session, e.Time, map[uint64]*Step{}
 	}
+	if e.Op == OpUndo && t.Command == "" {
+		t.Command = "belay undo"
+	}
 	switch {
 	case e.Kind == Session && e.Op == OpStart:
 		t.Command = text.Safe(e.Target)
@@ -83,6 +86,11 @@ func (t *Timeline) Forget(keep int) {
 	}
 }
 
+// KeepDenials drops the steps that met no refusal.
+func (t *Timeline) KeepDenials() {
+	maps.DeleteFunc(t.steps, func(_ uint64, s *Step) bool { return s.Denials == 0 })
+}
+
 // Title returns the step's command, or what it stands for if it has none. It is safe to print.
 func (s *Step) Title() string {
 	switch {
@@ -90,6 +98,8 @@ func (s *Step) Title() string {
 		return "(outside any step)"
 	case s.command == "":
 		return "(an unknown command)"
+	case s.Undo:
+		return "undo " + text.Safe(s.command)
 	case s.agent:
 		return text.Safe(s.command) + " (itself)"
 	}
