@@ -46,7 +46,7 @@ func (e *Event) Describe() string {
 		facts = append(facts, moved(e.Sent, e.Received))
 	}
 	if e.InputTokens+e.OutputTokens > 0 {
-		facts = append(facts, text.Safe(e.Model)+": "+Tokens{e.InputTokens, e.OutputTokens}.String())
+		facts = append(facts, text.Safe(e.Model)+": "+tokens{e.InputTokens, e.OutputTokens}.String())
 	}
 	if e.Times() > 1 {
 		facts = append(facts, number(e.Times())+" times")
@@ -61,44 +61,41 @@ func (e *Event) Describe() string {
 	return line
 }
 
-func (t Tokens) String() string {
+func (t tokens) String() string {
 	return fmt.Sprintf("%s tokens in, %s out", number(t.Input), number(t.Output))
 }
 
 // Rows describes a tally, naming at most few things of each sort.
 func (t *Tally) Rows(few int) []Row {
 	var rows []Row
-	for _, change := range []Change{Created, Changed, Deleted} {
-		total, paths := t.paths(change, few)
-		for i := range paths {
-			paths[i] = text.Safe(paths[i])
-		}
+	for _, change := range []fate{created, changed, deleted} {
+		total, paths := t.changes[change], t.paths(change, few)
 		list := strings.Join(paths, ", ")
 		if total > len(paths) {
 			list += " and " + number(total-len(paths)) + " more"
 		}
 		if total > 0 {
-			rows = append(rows, Row{string(change), list})
+			rows = append(rows, Row{change.String(), list})
 		}
 	}
-	if t.MoreFiles {
-		rows = append(rows, Row{string(Changed), "more files than can be listed"})
+	if t.moreFiles {
+		rows = append(rows, Row{changed.String(), "more files than can be listed"})
 	}
-	if t.Git {
-		rows = append(rows, Row{string(Changed), "git's own files"})
+	if t.git {
+		rows = append(rows, Row{changed.String(), "git's own files"})
 	}
-	if t.Reads > 0 {
-		rows = append(rows, Row{"read", count(t.Reads, "time")})
+	if t.reads > 0 {
+		rows = append(rows, Row{"read", count(t.reads, "time")})
 	}
-	hosts := sortedKeys(t.Hosts)
+	hosts := sortedKeys(t.hosts)
 	rows = some(rows, "reached", len(hosts), few, func(i int) string {
-		return text.Safe(hosts[i]) + " (" + t.Hosts[hosts[i]].String() + ")"
+		return text.Safe(hosts[i]) + " (" + t.hosts[hosts[i]].String() + ")"
 	})
 	rows = t.modelRows(rows, few)
-	for _, e := range t.Notes[:min(few, len(t.Notes))] {
+	for _, e := range t.notes[:min(few, len(t.notes))] {
 		rows = append(rows, noteRow(&e))
 	}
-	if more := len(t.Notes) - few; more > 0 {
+	if more := len(t.notes) - few; more > 0 {
 		rows = append(rows, Row{"note", "and " + number(more) + " more"})
 	}
 	return t.deniedRows(rows, few)
@@ -112,14 +109,14 @@ func noteRow(e *Event) Row {
 }
 
 func (t *Tally) modelRows(rows []Row, few int) []Row {
-	models := sortedKeys(t.Tokens)
+	models := sortedKeys(t.models)
 	return some(rows, "model", len(models), few, func(i int) string {
-		return text.Safe(models[i]) + ": " + t.Tokens[models[i]].String()
+		return text.Safe(models[i]) + ": " + t.models[models[i]].String()
 	})
 }
 
 func (t *Tally) deniedRows(rows []Row, few int) []Row {
-	return some(rows, LabelDenied, len(t.Refused), few, func(i int) string { return t.Refused[i].Describe() })
+	return some(rows, LabelDenied, len(t.refused), few, func(i int) string { return t.refused[i].Describe() })
 }
 
 // some appends a row for each of the first few of total things, and one that counts the rest.
@@ -133,7 +130,7 @@ func some(rows []Row, label string, total, few int, describe func(int) string) [
 	return rows
 }
 
-func (t Traffic) String() string {
+func (t traffic) String() string {
 	var facts []string
 	if t.Connections > 0 {
 		facts = append(facts, count(t.Connections, "connection"))
@@ -154,19 +151,19 @@ func (t *Tally) summary(session string, undo bool) string {
 	if t.ChangedFiles() {
 		rows = append(rows, Row{"files", t.fileCounts()})
 	}
-	if len(t.Hosts) > 0 {
-		var all Traffic
-		for _, h := range t.Hosts {
-			all = Traffic{all.Connections + h.Connections, 0, all.Sent + h.Sent, all.Received + h.Received}
+	if len(t.hosts) > 0 {
+		var all traffic
+		for _, h := range t.hosts {
+			all = traffic{all.Connections + h.Connections, 0, all.Sent + h.Sent, all.Received + h.Received}
 		}
-		rows = append(rows, Row{"network", count(len(t.Hosts), "host") + ": " + all.String()})
+		rows = append(rows, Row{"network", count(len(t.hosts), "host") + ": " + all.String()})
 	}
 	rows = t.deniedRows(t.modelRows(rows, few), few)
-	if t.End != nil && t.End.usage() != "" {
-		rows = append(rows, Row{"used", t.End.usage()})
+	if t.end != nil && t.end.usage() != "" {
+		rows = append(rows, Row{"used", t.end.usage()})
 	}
 	if t.Denials > 0 {
-		if hint := t.Refused[0].Hint; hint != "" && len(t.Refused) == 1 {
+		if hint := t.refused[0].Hint; hint != "" && len(t.refused) == 1 {
 			rows = append(rows, Row{"hint", text.Safe(hint)})
 		} else {
 			rows = append(rows, Row{"why", "belay log --denied --session " + session})
@@ -186,22 +183,22 @@ func (t *Tally) summary(session string, undo bool) string {
 
 func (t *Tally) filesChanged() string {
 	switch {
-	case t.MoreFiles:
-		return "over " + count(len(t.Files), "file") + " changed"
-	case len(t.Files) == 0 && t.Git:
+	case t.moreFiles:
+		return "over " + count(t.fileCount(), "file") + " changed"
+	case t.fileCount() == 0 && t.git:
 		return "only git's own files changed"
 	}
-	return count(len(t.Files), "file") + " changed"
+	return count(t.fileCount(), "file") + " changed"
 }
 
 func (t *Tally) fileCounts() string {
 	var counts []string
-	for _, change := range []Change{Created, Changed, Deleted} {
-		if n, _ := t.paths(change, 0); n > 0 {
-			counts = append(counts, number(n)+" "+string(change))
+	for _, change := range []fate{created, changed, deleted} {
+		if n := t.changes[change]; n > 0 {
+			counts = append(counts, number(n)+" "+change.String())
 		}
 	}
-	if t.Git {
+	if t.git {
 		counts = append(counts, "changes in .git")
 	}
 	return strings.Join(counts, ", ")

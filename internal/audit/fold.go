@@ -38,14 +38,17 @@ func foldable(e *Event) bool {
 
 // add appends to queue whatever has to be logged now that e has happened.
 func (f *folder) add(queue []Event, e *Event) []Event {
-	if e.Kind == Session && e.Op == OpEnd || len(f.seen) >= maxFolded {
+	if e.Kind == Session && e.Op == OpEnd || len(f.seen) >= maxFolded || f.expired() {
 		queue = f.drain(queue)
 	}
 	if !foldable(e) {
 		return append(queue, *e)
 	}
 	if f.seen == nil {
-		f.seen, f.since = map[subject][]repeat{}, time.Now()
+		f.seen = map[subject][]repeat{}
+	}
+	if len(f.seen) == 0 {
+		f.since = time.Now()
 	}
 	key := subject{e.Step, e.Kind, e.Target}
 	next := repeat{e.Op, e.To, e.Rule, e.Method, e.Path, e.Decision, nil}
@@ -92,7 +95,7 @@ func (f *folder) release(queue []Event, repeats []repeat) []Event {
 }
 
 func (f *folder) holding() bool { return f.held > 0 }
-func (f *folder) expired() bool { return f.seen != nil && time.Since(f.since) >= foldWindow }
+func (f *folder) expired() bool { return len(f.seen) > 0 && time.Since(f.since) >= foldWindow }
 
 // drain ends the window.
 func (f *folder) drain(queue []Event) []Event {
@@ -101,7 +104,7 @@ func (f *folder) drain(queue []Event) []Event {
 		queue = f.release(queue, repeats)
 	}
 	sortByTime(queue[start:])
-	f.seen = nil
+	clear(f.seen)
 	return queue
 }
 

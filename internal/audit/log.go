@@ -1,8 +1,6 @@
 package audit
 
 import (
-	"bytes"
-	"encoding/json"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -19,7 +17,8 @@ const (
 	// An event waits this long for others to share its write. It is all that kill -9 can lose, apart from
 	// the counts of repeats.
 	writeDelay = 50 * time.Millisecond
-	maxQueued  = 512 // a longer queue is written at once, by the goroutine that filled it
+	batchSize  = 256  // this many do not wait
+	maxQueued  = 1024 // a queue that still grows is written by the goroutine that filled it
 )
 
 // Log writes one session's events. Any goroutine may use it.
@@ -31,13 +30,13 @@ type Log struct {
 	tally   Tally
 	repeats folder
 	queue   []Event
-	timer   *time.Timer // the next write
-	due     time.Time   // when the timer fires; zero if it is not set
+	timer   *time.Timer   // the next write
+	wait    time.Duration // what the timer was set to; zero if it is not set
 	closed  bool
 
 	writing sync.Mutex // taken before mu
 	spare   []Event
-	buffer  bytes.Buffer
+	buffer  []byte
 	store   *store
 	copy    *appender // the policy's audit.path, if any
 }
@@ -111,9 +110,11 @@ func (l *Log) schedule() {
 	wait := writeDelay
 	if len(l.queue) == 0 {
 		wait = foldWindow
+	} else if len(l.queue) >= batchSize {
+		wait = time.Nanosecond
 	}
-	if due := time.Now().Add(wait); l.due.IsZero() || due.Before(l.due) {
-		l.due = due
+	if l.wait == 0 || wait < l.wait {
+		l.wait = wait
 		l.timer.Reset(wait)
 	}
 }
@@ -127,7 +128,7 @@ func (l *Log) Flush() {
 		l.queue = l.repeats.drain(l.queue)
 	}
 	batch := l.queue
-	l.queue, l.due = l.spare[:0], time.Time{}
+	l.queue, l.wait = l.spare[:0], 0
 	if l.repeats.holding() {
 		l.schedule()
 	}
@@ -153,14 +154,12 @@ func (l *Log) write(batch []Event) {
 
 // encode returns lines that are valid until its next call.
 func (l *Log) encode(batch []Event) []byte {
-	l.buffer.Reset()
-	encoder := json.NewEncoder(&l.buffer)
-	encoder.SetEscapeHTML(false)
+	l.buffer = l.buffer[:0]
 	for i := range batch {
 		batch[i].Time = batch[i].Time.UTC()
-		_ = encoder.Encode(&batch[i]) // fails only on a duration that is not a number
+		l.buffer = appendLine(l.buffer, &batch[i])
 	}
-	return escapeUnprintable(l.buffer.Bytes())
+	return l.buffer
 }
 
 // Summary returns the totals of the session so far, for its last words. With undo it says how to take the

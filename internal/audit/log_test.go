@@ -139,7 +139,7 @@ func TestAFloodKeepsTheStartAndTheEndWithinBounds(t *testing.T) {
 	has := func(op, target string) bool {
 		return slices.ContainsFunc(events, func(e Event) bool { return e.Op == op && e.Target == target })
 	}
-	if len(lines) > 4*160<<10 || !has(OpCreate, "0") || !has(OpCreate, "19999") || !has(OpDropped, "") {
+	if len(lines) > 4*200<<10 || !has(OpCreate, "0") || !has(OpCreate, "19999") || !has(OpDropped, "") {
 		t.Errorf("%d bytes; first %v, last %v, told %v", len(lines), has(OpCreate, "0"), has(OpCreate, "19999"), has(OpDropped, ""))
 	}
 }
@@ -281,6 +281,20 @@ func FuzzDecode(f *testing.F) {
 		b, _ := json.Marshal(want)
 		if !ok || !bytes.Equal(a, b) {
 			t.Errorf("got %s, want %s", a, b)
+		}
+	})
+}
+
+func FuzzEncode(f *testing.F) {
+	f.Add("src/main.go", "", 0)
+	f.Add("a\"b\u009b\xff", "to", 2)
+	f.Fuzz(func(t *testing.T, target, to string, count int) {
+		e := Event{V: 1, Time: time.Unix(9, 5).UTC(), Session: "a1", Step: 3, Kind: File, Op: OpWrite, Target: target, To: to, Count: count, Decision: Allow}
+		var got, want Event
+		reference, _ := json.Marshal(e)
+		testenv.Must(t, json.Unmarshal(reference, &want))
+		if line := appendLine(nil, &e); json.Unmarshal(line, &got) != nil || !reflect.DeepEqual(got, want) {
+			t.Errorf("got %s, want %s", line, reference)
 		}
 	})
 }

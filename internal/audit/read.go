@@ -1,21 +1,23 @@
 package audit
 
 import (
-	"bufio"
+	"bytes"
+	"cmp"
 	"errors"
 	"io"
 	"io/fs"
 	"os"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/belay-sandbox/belay/internal/control"
 	"github.com/belay-sandbox/belay/internal/hint"
 	"github.com/belay-sandbox/belay/internal/state"
 )
 
-// maxLine is longer than any line that a Log writes.
-const maxLine = 1 << 20
+// blockSize is longer than any line that a Log writes.
+const blockSize = 512 << 10
 
 // Reader reads a workspace's log, and can follow it.
 type Reader struct {
@@ -24,7 +26,7 @@ type Reader struct {
 
 	dir, session string
 	offsets      map[string]int64
-	lines        *bufio.Reader
+	events       []Event
 }
 
 // NewReader reads one session of a workspace, or all of them if session is empty.
@@ -51,8 +53,8 @@ func (r *Reader) Read(each func(e *Event, line []byte)) error {
 }
 
 func (r *Reader) readPart(path string, each func(*Event, []byte)) error {
-	offset := r.offsets[path]
-	if info, err := os.Stat(path); err != nil || info.Size() <= offset {
+	info, err := os.Stat(path)
+	if err != nil || info.Size() <= r.offsets[path] {
 		return err
 	}
 	f, err := os.Open(path)
@@ -60,25 +62,39 @@ func (r *Reader) readPart(path string, each func(*Event, []byte)) error {
 		return err
 	}
 	defer f.Close()
-	if _, err := f.Seek(offset, io.SeekStart); err != nil {
-		return err
-	}
-	if r.lines == nil {
-		r.lines = bufio.NewReaderSize(nil, maxLine)
-	}
-	r.lines.Reset(f)
-	defer func() { r.offsets[path] = offset }()
-	var e Event
+	block := make([]byte, min(blockSize, info.Size()-r.offsets[path]))
 	for {
-		line, err := r.lines.ReadSlice('\n')
-		if errors.Is(err, io.EOF) {
-			return nil // an unfinished line is read again next time
-		} else if err != nil && !errors.Is(err, bufio.ErrBufferFull) {
+		n, err := f.ReadAt(block, r.offsets[path])
+		if err != nil && !errors.Is(err, io.EOF) {
 			return err
 		}
-		offset += int64(len(line))
-		if decode(line, &e) && e.V == version {
-			each(&e, line)
+		whole := bytes.LastIndexByte(block[:n], '\n') + 1
+		if whole == 0 && n < blockSize {
+			return nil // an unfinished line is read again next time
+		}
+		whole = cmp.Or(whole, n)
+		r.offsets[path] += int64(whole)
+		r.deliver(slices.Collect(bytes.Lines(block[:whole])), each)
+	}
+}
+
+// deliver decodes lines on several cores, and passes them on in order.
+func (r *Reader) deliver(lines [][]byte, each func(*Event, []byte)) {
+	const share = 256
+	r.events = slices.Grow(r.events[:0], len(lines))[:len(lines)]
+	decoded := make([]sync.WaitGroup, len(lines)/share+1)
+	for start := 0; start < len(lines); start += share {
+		decoded[start/share].Go(func() {
+			for i := start; i < min(start+share, len(lines)); i++ {
+				if !decode(lines[i], &r.events[i]) {
+					r.events[i].V = 0
+				}
+			}
+		})
+	}
+	for i, line := range lines {
+		if decoded[i/share].Wait(); r.events[i].V == version {
+			each(&r.events[i], line)
 		} else {
 			r.Damaged++
 		}

@@ -1,14 +1,11 @@
 package audit
 
 import (
-	"bytes"
 	"cmp"
 	"fmt"
 	"net/url"
 	"slices"
-	"strconv"
 	"strings"
-	"unicode/utf16"
 	"unicode/utf8"
 )
 
@@ -122,24 +119,4 @@ func labelled(before string, separator byte) bool {
 func isURLUser(before string) bool {
 	at := strings.LastIndexAny(before, "/: ")
 	return at >= 0 && strings.HasSuffix(before[:at+1], "://")
-}
-
-// escapeUnprintable escapes what JSON lets through and a terminal would act on, such as C1 controls and
-// bidirectional overrides, so that the log is safe to print as it is.
-func escapeUnprintable(lines []byte) []byte {
-	unsafe := func(r rune) bool { return r >= 0x7f && !strconv.IsGraphic(r) }
-	if !bytes.ContainsFunc(lines, unsafe) {
-		return lines
-	}
-	out := make([]byte, 0, len(lines)+64)
-	for _, r := range string(lines) {
-		if !unsafe(r) {
-			out = utf8.AppendRune(out, r)
-			continue
-		}
-		for _, unit := range utf16.AppendRune(nil, r) {
-			out = fmt.Appendf(out, `\u%04x`, unit)
-		}
-	}
-	return out
 }

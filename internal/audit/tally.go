@@ -5,6 +5,8 @@ import (
 	"maps"
 	"slices"
 	"strings"
+
+	"github.com/belay-sandbox/belay/internal/text"
 )
 
 // A Tally names at most this many of each thing, so that a flood of events costs bounded memory.
@@ -13,48 +15,52 @@ const (
 	maxNames = 1000
 )
 
-// Change is what became of a path.
-type Change string
+// fate is what became of a path.
+type fate uint8
 
-// The changes. A path that was made and removed again has none.
 const (
-	Created Change = "created"
-	Changed Change = "changed"
-	Deleted Change = "deleted"
+	unchanged fate = iota // also a path that was made and removed again
+	created
+	changed
+	deleted
 )
+
+func (c fate) String() string { return [...]string{"unchanged", "created", "changed", "deleted"}[c] }
 
 // Tally adds up the events of a step or a session. Its zero value is empty.
 type Tally struct {
-	Files     map[string]Change // outside git's own folders
-	MoreFiles bool              // Files is full
-	Git       bool              // something changed in a .git folder
-	Undo      bool              // files were put back; the journal knows which
-	Reads     int
-	Commands  int
-	Hosts     map[string]Traffic
-	Tokens    map[string]Tokens // by model
-	Denials   int
-	Refused   []Event // each different denial, with its Count
-	Notes     []Event // approvals, limits and the like
-	End       *Event  // the end of the session
+	Denials int
 
-	refused map[[4]string]int // index in Refused
+	files     map[string]fate // outside git's own folders
+	order     []string        // of their first changes
+	changes   [deleted + 1]int
+	moreFiles bool // files is full
+	git       bool // something changed in a .git folder
+	undo      bool // files were put back
+	reads     int
+	commands  int
+	hosts     map[string]traffic
+	models    map[string]tokens
+	refused   []Event           // each different denial, with its Count
+	refusedAt map[[4]string]int // index in refused
+	notes     []Event           // approvals, limits and the like
+	end       *Event
 }
 
-// Traffic is what went to and from a host.
-type Traffic struct {
+// traffic is what went to and from a host.
+type traffic struct {
 	Connections, Requests int
 	Sent, Received        int64
 }
 
-// Tokens is what a model was sent and produced.
-type Tokens struct{ Input, Output int64 }
+// tokens is what a model was sent and produced.
+type tokens struct{ Input, Output int64 }
 
 // Add counts an event.
 func (t *Tally) Add(e *Event) {
 	switch {
 	case e.Kind == Session && e.Op == OpEnd:
-		t.End = new(*e)
+		t.end = new(*e)
 	case e.Kind == Session && e.Op == OpStart:
 	case e.Kind == Session || e.Kind == Approval: // a question answered with no is followed by the denial itself
 		t.note(e)
@@ -63,81 +69,88 @@ func (t *Tally) Add(e *Event) {
 	case e.Kind == File:
 		t.file(e)
 	case e.Kind == Exec && (e.Op == OpStep || e.Op == OpRun):
-		t.Commands += e.Times()
+		t.commands += e.Times()
 	case e.Kind == Net:
-		t.traffic(e)
+		t.network(e)
 	case e.Kind == LLM:
-		t.tokens(e)
+		t.model(e)
 	}
 }
 
 func (t *Tally) note(e *Event) {
-	if len(t.Notes) < maxNames {
-		t.Notes = append(t.Notes, *e)
+	if len(t.notes) < maxNames {
+		t.notes = append(t.notes, *e)
 	}
 }
 
 func (t *Tally) deny(e *Event) {
 	t.Denials += e.Times()
 	key := [4]string{string(e.Kind), e.Op, e.Target, e.Method + " " + e.Path}
-	if i, ok := t.refused[key]; ok {
-		t.Refused[i].Count = t.Refused[i].Times() + e.Times()
-	} else if len(t.Refused) < maxNames {
-		if t.refused == nil {
-			t.refused = map[[4]string]int{}
+	if i, ok := t.refusedAt[key]; ok {
+		t.refused[i].Count = t.refused[i].Times() + e.Times()
+	} else if len(t.refused) < maxNames {
+		if t.refusedAt == nil {
+			t.refusedAt = map[[4]string]int{}
 		}
-		t.refused[key] = len(t.Refused)
-		t.Refused = append(t.Refused, *e)
+		t.refusedAt[key] = len(t.refused)
+		t.refused = append(t.refused, *e)
 	}
 }
 
 func (t *Tally) file(e *Event) {
 	switch e.Op {
 	case OpUndo:
-		t.Undo = true
+		t.undo = true
 	case OpRead:
-		t.Reads += e.Times()
+		t.reads += e.Times()
 	case OpCreate, "mkdir", "symlink", "mknod":
-		t.change(e.Target, Created)
+		t.change(e.Target, created)
 	case OpDelete, "rmdir":
-		t.change(e.Target, Deleted)
+		t.change(e.Target, deleted)
 	case OpLink:
-		t.change(cmp.Or(e.To, e.Target), Created)
+		t.change(cmp.Or(e.To, e.Target), created)
 	case OpRename:
 		// The event does not say whether the new name was taken. A file made for the purpose is how editors save.
-		arrival := Created
-		if t.Files[e.Target] == Created {
-			arrival = Changed
+		arrival := created
+		if t.files[e.Target] == created {
+			arrival = changed
 		}
-		t.change(e.Target, Deleted)
+		t.change(e.Target, deleted)
 		t.change(e.To, arrival)
 	default:
-		t.change(e.Target, Changed)
-		t.change(e.To, Changed)
+		t.change(e.Target, changed)
+		t.change(e.To, changed)
 	}
 }
 
-func (t *Tally) change(path string, now Change) {
+func (t *Tally) change(path string, now fate) {
 	if path == "" {
 		return
 	}
 	if inGit(path) {
-		t.Git = true
+		t.git = true
 		return
 	}
-	if t.Files == nil {
-		t.Files = map[string]Change{}
+	if t.files == nil {
+		t.files = map[string]fate{}
 	}
-	switch before, known := t.Files[path]; {
-	case !known && len(t.Files) >= maxPaths:
-		t.MoreFiles = true
-	case before == Created && now == Deleted:
-		delete(t.Files, path)
-	case !known || now == Deleted:
-		t.Files[path] = now
-	case before == Deleted:
-		t.Files[path] = Changed
+	before, known := t.files[path]
+	switch {
+	case !known && len(t.files) >= maxPaths:
+		t.moreFiles = true
+		return
+	case !known:
+		t.order = append(t.order, path)
+	case before == created && now == deleted:
+		now = unchanged
+	case before == deleted && now != deleted:
+		now = changed
+	case before != unchanged && now != deleted:
+		return
 	}
+	t.files[path] = now
+	t.changes[before]--
+	t.changes[now]++
 }
 
 func inGit(path string) bool {
@@ -145,39 +158,39 @@ func inGit(path string) bool {
 	return path == ".git" || strings.HasPrefix(path, ".git/") || strings.Contains(path, "/.git/")
 }
 
-func (t *Tally) traffic(e *Event) {
-	if t.Hosts == nil {
-		t.Hosts = map[string]Traffic{}
+func (t *Tally) network(e *Event) {
+	if t.hosts == nil {
+		t.hosts = map[string]traffic{}
 	}
-	host := nameIn(t.Hosts, e.Target)
-	traffic := t.Hosts[host]
+	host := nameIn(t.hosts, e.Target)
+	sum := t.hosts[host]
 	if e.Op == OpRequest {
-		traffic.Requests += e.Times()
+		sum.Requests += e.Times()
 	} else {
-		traffic.Connections += e.Times()
+		sum.Connections += e.Times()
 	}
-	traffic.Sent += e.Sent
-	traffic.Received += e.Received
-	t.Hosts[host] = traffic
+	sum.Sent += e.Sent
+	sum.Received += e.Received
+	t.hosts[host] = sum
 }
 
-func (t *Tally) tokens(e *Event) {
+func (t *Tally) model(e *Event) {
 	if e.InputTokens == 0 && e.OutputTokens == 0 {
 		if e.Reason != "" {
 			t.note(e)
 		}
 		return
 	}
-	if t.Tokens == nil {
-		t.Tokens = map[string]Tokens{}
+	if t.models == nil {
+		t.models = map[string]tokens{}
 	}
-	model := nameIn(t.Tokens, cmp.Or(e.Model, e.Target))
-	sum := t.Tokens[model]
-	t.Tokens[model] = Tokens{sum.Input + e.InputTokens, sum.Output + e.OutputTokens}
+	model := nameIn(t.models, cmp.Or(e.Model, e.Target))
+	sum := t.models[model]
+	t.models[model] = tokens{sum.Input + e.InputTokens, sum.Output + e.OutputTokens}
 }
 
 // nameIn returns the key to count name under: itself, until the map is full.
-func nameIn[V Traffic | Tokens](m map[string]V, name string) string {
+func nameIn[V traffic | tokens](m map[string]V, name string) string {
 	if _, known := m[name]; !known && len(m) >= maxNames {
 		return "others"
 	}
@@ -185,25 +198,22 @@ func nameIn[V Traffic | Tokens](m map[string]V, name string) string {
 }
 
 // ChangedFiles reports whether anything in the workspace was changed.
-func (t *Tally) ChangedFiles() bool { return len(t.Files) > 0 || t.Git || t.Undo }
+func (t *Tally) ChangedFiles() bool { return t.fileCount() > 0 || t.git || t.undo }
 
-// paths returns how many paths had this change, and the first few in order.
-func (t *Tally) paths(change Change, few int) (int, []string) {
-	var total int
+func (t *Tally) fileCount() int { return t.changes[created] + t.changes[changed] + t.changes[deleted] }
+
+// paths returns the first few paths that had this change.
+func (t *Tally) paths(change fate, few int) []string {
 	var first []string
-	for path, c := range t.Files {
-		if c != change {
-			continue
+	for _, path := range t.order {
+		if len(first) == min(few, t.changes[change]) {
+			break
 		}
-		if total++; few > 0 && (len(first) < 2*few || few >= len(t.Files)) {
-			first = append(first, path)
-		} else if few > 0 {
-			slices.Sort(first)
-			first = append(first[:few], path)
+		if t.files[path] == change {
+			first = append(first, text.Safe(path))
 		}
 	}
-	slices.Sort(first)
-	return total, first[:min(few, len(first))]
+	return first
 }
 
-func sortedKeys[V Traffic | Tokens](m map[string]V) []string { return slices.Sorted(maps.Keys(m)) }
+func sortedKeys[V traffic | tokens](m map[string]V) []string { return slices.Sorted(maps.Keys(m)) }

@@ -98,7 +98,7 @@ func (s *Step) Title() string {
 		return "(outside any step)"
 	case s.command == "":
 		return "(an unknown command)"
-	case s.Undo:
+	case s.undo:
 		return "undo " + text.Safe(s.command)
 	case s.agent:
 		return text.Safe(s.command) + " (itself)"
@@ -115,8 +115,8 @@ func (s *Step) Outcome() string {
 	if s.ms > 0 {
 		facts = append(facts, duration(s.ms))
 	}
-	if s.Commands > 1 {
-		facts = append(facts, count(s.Commands, "program"))
+	if s.commands > 1 {
+		facts = append(facts, count(s.commands, "program"))
 	}
 	return strings.Join(facts, ", ")
 }
@@ -182,7 +182,7 @@ func (p Printer) Timeline(w io.Writer, t *Timeline) error {
 }
 
 func (p Printer) rows(out io.Writer, step *Step, few int) {
-	denied := step.Refused
+	denied := step.refused
 	for _, row := range step.Rows(few) {
 		fmt.Fprintf(out, "      %s %s\n", p.label(row.Label), p.fit(row.Text))
 		if row.Label == LabelDenied && p.Hints {

@@ -28,7 +28,7 @@ func story() []Event {
 		{Step: 3, Kind: LLM, Op: OpRequest, Target: "api.test:443", Model: "big", InputTokens: 12000, OutputTokens: 340},
 	}
 	for i := range 10 {
-		events = append(events, Event{Step: 1, Kind: File, Op: OpCreate, Target: fmt.Sprint("m/", 9-i)})
+		events = append(events, Event{Step: 1, Kind: File, Op: OpCreate, Target: fmt.Sprint("m/", i)})
 	}
 	events = append(events, Event{
 		Kind: Session, Op: OpEnd, Status: new(0), Milliseconds: 65000, CPUMilliseconds: 1500, PeakMemory: 1 << 20, BytesWritten: 1024,
