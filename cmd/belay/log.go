@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"runtime/debug"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -53,6 +54,7 @@ func logCommand(g *globals) *cobra.Command {
 }
 
 func (v *logView) show(ctx context.Context) error {
+	debug.SetGCPercent(800) // the heap is small, and nearly every line becomes garbage at once
 	printer := audit.Printer{Colour: useColour(os.Stdout), Full: v.full, Hints: v.denied}
 	past := v.timelines
 	if v.json {
