@@ -1,0 +1,125 @@
+package jail
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+	"sync"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+	"kernel.org/pub/linux/libs/security/libcap/psx"
+
+	"github.com/belay-sandbox/belay/internal/hint"
+)
+
+// confine gives up init's privileges, and puts on the calling thread everything that commands inherit. It returns
+// the seccomp listener, or -1.
+func confine(spec *Spec, tasks []int, shared bool) (int, error) {
+	if err := limit(spec, tasks, shared); err != nil {
+		return -1, err
+	}
+	rules, err := landlockRules(spec, shared)
+	if err != nil {
+		return -1, err
+	}
+	defer unix.Close(rules)
+	if err := dropPrivileges(); err != nil {
+		return -1, fmt.Errorf("cannot give up privileges: %w", err)
+	}
+	if err := landlockRestrict(rules); err != nil {
+		return -1, err
+	}
+	return installFilter(spec.Filter, spec.Listen)
+}
+
+func limit(spec *Spec, tasks []int, shared bool) error {
+	spareThreads()
+	for _, fd := range tasks {
+		if _, err := unix.Write(fd, []byte("0")); err != nil {
+			return fmt.Errorf("cannot enter the sandbox's cgroup: %w", err)
+		}
+	}
+	if len(tasks) > 0 && !shared {
+		if err := unix.Unshare(unix.CLONE_NEWCGROUP); err != nil {
+			return fmt.Errorf("cannot hide the sandbox's cgroup: %w", err)
+		}
+	}
+	// Set after the clone, this counts the processes of the user namespace rather than all of the user's.
+	var now unix.Rlimit
+	if n := spec.Processes; n > 0 && unix.Getrlimit(unix.RLIMIT_NPROC, &now) == nil {
+		if err := unix.Setrlimit(unix.RLIMIT_NPROC, &unix.Rlimit{Cur: min(n, now.Cur), Max: min(n, now.Max)}); err != nil {
+			return fmt.Errorf("cannot limit processes: %w", err)
+		}
+	}
+	return nil
+}
+
+// spareThreads makes the runtime start some threads while it can. Init may share the limit on processes with a
+// fork bomb, and Go ends a program that is refused a thread.
+func spareThreads() {
+	const spare = 4
+	var locked sync.WaitGroup
+	locked.Add(spare)
+	for range spare {
+		go func() {
+			runtime.LockOSThread()
+			defer runtime.UnlockOSThread()
+			locked.Done()
+			locked.Wait()
+		}()
+	}
+}
+
+func dropPrivileges() error {
+	// Only a thread that execs needs an empty bounding set. The list ends with EINVAL; without namespaces there may
+	// be no right to shrink it (EPERM), and then no_new_privs alone keeps an exec from gaining anything.
+	for c := uintptr(0); ; c++ {
+		if err := unix.Prctl(unix.PR_CAPBSET_DROP, c, 0, 0, 0); errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EPERM) {
+			break
+		} else if err != nil {
+			return err
+		}
+	}
+	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
+		return err
+	}
+	// Capabilities are per thread, and the errands run on any.
+	header := &unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
+	caps := new([2]unix.CapUserData)
+	if _, _, errno := psx.Syscall3(unix.SYS_CAPSET, uintptr(unsafe.Pointer(header)), uintptr(unsafe.Pointer(caps)), 0); errno != 0 {
+		return errno
+	}
+	if err := unix.Capget(header, &caps[0]); err != nil || *caps != [2]unix.CapUserData{} {
+		return errors.Join(errors.New("capabilities remain"), err)
+	}
+	return nil
+}
+
+func installFilter(filter []unix.SockFilter, listen bool) (int, error) {
+	if len(filter) == 0 {
+		return -1, nil
+	}
+	program := &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
+	install := func(flags uintptr) (uintptr, unix.Errno) {
+		// SPEC_ALLOW: kernels before 5.16 otherwise slow a filtered process with mitigations that guard only itself.
+		fd, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER,
+			flags|unix.SECCOMP_FILTER_FLAG_SPEC_ALLOW, uintptr(unsafe.Pointer(program)))
+		return fd, errno
+	}
+	var flags uintptr
+	if listen {
+		flags = unix.SECCOMP_FILTER_FLAG_NEW_LISTENER | unix.SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV
+	}
+	fd, errno := install(flags)
+	if errno == unix.EINVAL && listen { // before 5.19
+		fd, errno = install(unix.SECCOMP_FILTER_FLAG_NEW_LISTENER)
+	}
+	switch {
+	case errno != 0:
+		return -1, hint.Errorf(askDoctor, "cannot install the system call filter: %w", errno)
+	case listen:
+		return int(fd), nil
+	}
+	return -1, nil
+}

@@ -1,0 +1,269 @@
+// Package stdio connects a command's three streams to the caller's. It does not trust the command with anything that
+// leads back to the host: a terminal is replaced by one of the sandbox's own (input can be injected into a terminal),
+// and a file by a pipe (through /proc/self/fd it could be reopened for writing). Pipes and sockets pass as they are.
+package stdio
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"reflect"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// Config describes the caller's side. A nil stream is /dev/null.
+type Config struct {
+	In       io.Reader
+	Out, Err io.Writer
+
+	// Terminal makes a pseudo-terminal inside the sandbox.
+	Terminal func() (master, slave int, err error)
+	// Meter, if set, is told of all output before it is passed on, and returns how much of it may be.
+	Meter func(n int) int
+}
+
+// Streams is a connection made by Connect.
+type Streams struct {
+	FDs      [3]int // for the command
+	Terminal int    // the first of them that is a terminal, or -1
+
+	meter   func(int) int
+	tty     *terminal
+	theirs  []int // the descriptors in FDs that were made here
+	outputs []*os.File
+	copying sync.WaitGroup
+	feed    func()
+	unfeed  func()
+}
+
+// Connect prepares the streams. Call Started once the command has them, and Close in any case.
+func Connect(c Config) (*Streams, error) {
+	s := &Streams{Terminal: -1, meter: c.Meter}
+	inFile, _ := c.In.(*os.File)
+	outFile, _ := c.Out.(*os.File)
+	errFile, _ := c.Err.(*os.File)
+	for i, f := range []*os.File{inFile, outFile, errFile} {
+		var err error
+		switch kind := kindOf(f); {
+		case kind == kindFolder:
+			err = errors.New("it is a folder, through which the host could be reached")
+		case kind == kindTerminal:
+			err = s.connectTerminal(i, f, c.Terminal)
+		case kind == kindPipe && (i == 0 || c.Meter == nil):
+			s.FDs[i] = descriptor(f)
+		case i == 0:
+			err = s.connectInput(c.In, inFile)
+		case i == 1:
+			err = s.connectOutput(1, c.Out)
+		case same(c.Out, c.Err):
+			s.FDs[2] = s.FDs[1] // one pipe keeps the two in order
+		default:
+			err = s.connectOutput(2, c.Err)
+		}
+		if err != nil {
+			s.Close()
+			return nil, fmt.Errorf("cannot pass on %s: %w", [...]string{"stdin", "stdout", "stderr"}[i], err)
+		}
+	}
+	if s.tty != nil {
+		s.copyOut(s.tty.master, s.tty.screen())
+	}
+	return s, nil
+}
+
+type kind int
+
+const (
+	kindOther kind = iota
+	kindPipe
+	kindTerminal
+	kindFolder
+)
+
+// descriptor is f.Fd, which would switch a shared description to blocking.
+func descriptor(f *os.File) int {
+	fd := -1
+	if raw, err := f.SyscallConn(); err == nil {
+		_ = raw.Control(func(n uintptr) { fd = int(n) }) // a closed file stays -1
+	}
+	return fd
+}
+
+func kindOf(f *os.File) kind {
+	var st unix.Stat_t
+	if f == nil || unix.Fstat(descriptor(f), &st) != nil {
+		return kindOther
+	}
+	switch st.Mode & unix.S_IFMT {
+	case unix.S_IFDIR:
+		return kindFolder
+	case unix.S_IFIFO, unix.S_IFSOCK:
+		return kindPipe
+	case unix.S_IFCHR:
+		if _, err := unix.IoctlGetTermios(descriptor(f), unix.TCGETS); err == nil {
+			return kindTerminal
+		}
+	}
+	return kindOther
+}
+
+func same(a, b io.Writer) bool {
+	fa, okA := a.(*os.File)
+	fb, okB := b.(*os.File)
+	if !okA || !okB {
+		return a != nil && reflect.ValueOf(a).Comparable() && a == b
+	}
+	sa, errA := fa.Stat()
+	sb, errB := fb.Stat()
+	return errA == nil && errB == nil && os.SameFile(sa, sb)
+}
+
+// pipe returns our end of a new pipe, and makes the other the command's i'th stream.
+func (s *Streams) pipe(i int) (*os.File, error) {
+	var ends [2]int
+	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
+		return nil, err
+	}
+	ours, theirs := ends[0], ends[1]
+	if i == 0 {
+		ours, theirs = theirs, ours
+	}
+	s.FDs[i], s.theirs = theirs, append(s.theirs, theirs)
+	err := unix.SetNonblock(ours, true)
+	return os.NewFile(uintptr(ours), "pipe"), err
+}
+
+func (s *Streams) connectInput(from io.Reader, file *os.File) error {
+	to, err := s.pipe(0)
+	if err != nil {
+		return err
+	}
+	if from == nil {
+		return to.Close()
+	}
+	s.feed = func() {
+		_, _ = io.Copy(to, from) // ends when the command stops reading, as with any pipe
+		_ = to.Close()
+	}
+	s.unfeed = func() { _ = to.Close() }
+	if file == nil {
+		return nil
+	}
+	// Give back what the command did not read, for whoever reads the file next.
+	start, err := file.Seek(0, io.SeekCurrent)
+	if info, statErr := file.Stat(); err != nil || statErr != nil || !info.Mode().IsRegular() {
+		return nil
+	}
+	kept, err := unix.FcntlInt(uintptr(s.FDs[0]), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	var fed int64
+	var feeding sync.Mutex
+	s.feed = func() {
+		feeding.Lock()
+		defer feeding.Unlock()
+		fed, _ = io.Copy(to, io.NewSectionReader(file, start, 1<<62))
+		_ = to.Close()
+	}
+	s.unfeed = func() {
+		_ = to.Close()
+		feeding.Lock()
+		defer feeding.Unlock()
+		unread, _ := unix.IoctlGetInt(kept, unix.TIOCINQ)
+		_, _ = file.Seek(start+fed-int64(unread), io.SeekStart)
+		unix.Close(kept)
+	}
+	return nil
+}
+
+func (s *Streams) connectOutput(i int, to io.Writer) error {
+	from, err := s.pipe(i)
+	if err == nil {
+		if to == nil {
+			to = io.Discard
+		}
+		s.copyOut(from, to)
+	}
+	return err
+}
+
+// copyOut passes output on until Close, and then what was still waiting.
+func (s *Streams) copyOut(from *os.File, to io.Writer) {
+	s.outputs = append(s.outputs, from)
+	s.copying.Add(1)
+	go func() {
+		defer from.Close() // if the reader went away, the command now gets SIGPIPE
+		buf := make([]byte, 32<<10)
+		pass := func(n int) error {
+			if s.meter != nil {
+				n = s.meter(n)
+			}
+			_, err := to.Write(buf[:n])
+			return err
+		}
+		var err error
+		for err == nil {
+			var n int
+			if n, err = from.Read(buf); n > 0 {
+				err = pass(n)
+			}
+		}
+		if !errors.Is(err, os.ErrDeadlineExceeded) {
+			s.copying.Done()
+			return
+		}
+		// Bounded by the largest pipe, in case a process in the background is still writing.
+		for left := 1 << 20; left > 0; {
+			n, _ := syscall.Read(descriptor(from), buf)
+			if left -= n; n <= 0 || pass(n) != nil {
+				break
+			}
+		}
+		s.copying.Done()
+		// Such a process would die of SIGPIPE if nobody read.
+		_ = from.SetReadDeadline(time.Time{})
+		_, _ = io.Copy(io.Discard, from)
+	}()
+}
+
+// Started begins to pass on input.
+func (s *Streams) Started() {
+	s.release()
+	if s.feed != nil {
+		go s.feed()
+	}
+	if s.tty != nil {
+		s.tty.start()
+	}
+}
+
+func (s *Streams) release() {
+	for _, fd := range s.theirs {
+		unix.Close(fd)
+	}
+	s.theirs = nil
+}
+
+// Close passes on the last output and puts the terminal back as it was.
+func (s *Streams) Close() {
+	s.release()
+	if s.unfeed != nil {
+		s.unfeed()
+	}
+	if s.tty != nil {
+		s.tty.stopInput()
+	}
+	for _, f := range s.outputs {
+		_ = f.SetReadDeadline(time.Now()) // fails once the copy has ended
+	}
+	s.copying.Wait()
+	if s.tty != nil {
+		s.tty.close()
+	}
+}
