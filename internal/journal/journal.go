@@ -42,8 +42,8 @@ type Journal struct {
 	recorders []*Recorder
 	counters  atomic.Pointer[counters]
 
-	room     sync.Mutex // held while making room
-	jammed   time.Time  // when that last failed
+	room      sync.Mutex // held while making room
+	jammed    time.Time  // when that last failed
 	jamPurges int64
 }
 

@@ -7,11 +7,13 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/belay-sandbox/belay/internal/hint"
+	"github.com/belay-sandbox/belay/internal/state"
 	"github.com/belay-sandbox/belay/internal/text"
 )
 
@@ -37,6 +39,23 @@ func (j *Journal) chooseTrash(root string) (string, error) {
 		return "", err
 	}
 	return trash, unix.Close(fd)
+}
+
+// TrashPath returns the Config.TrashPath under which the latest copies from root were saved.
+func (h *History) TrashPath(ws *state.Workspace, root string) string {
+	for _, l := range slices.Backward(h.Logs) {
+		trash := filepath.Dir(l.Trash)
+		switch _, inside := beneath(ws.Root, trash); {
+		case l.Root != root || l.Trash == "":
+		case trash == store{ws}.ownTrash() || trash == filepath.Join(root, fallbackTrash) && !inside:
+			return ""
+		case inside:
+			return trash
+		default:
+			return filepath.Dir(trash)
+		}
+	}
+	return ""
 }
 
 func (s store) ownTrash() string { return filepath.Join(s.ws.Dir, "trash") }

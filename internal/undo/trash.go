@@ -1,0 +1,368 @@
+package undo
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"path"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/belay-sandbox/belay/internal/gitdir"
+	"github.com/belay-sandbox/belay/internal/hint"
+	"github.com/belay-sandbox/belay/internal/journal"
+	"github.com/belay-sandbox/belay/internal/state"
+	"github.com/belay-sandbox/belay/internal/text"
+)
+
+// ErrNotInTrash says that no entry has the path or ID.
+var ErrNotInTrash = errors.New("not in the trash")
+
+// A Trash is what can be restored of a workspace.
+type Trash struct {
+	Entries []Entry // newest first
+	Damage  []string
+
+	ws      *state.Workspace
+	history *journal.History
+}
+
+// An Entry is a deleted file or tree, or an overwritten version. Its ID is its Seq.
+type Entry struct {
+	*journal.Record
+	Members []*journal.Record // all that was deleted with a folder
+}
+
+// Deleted tells a deleted entry from an overwritten one.
+func (e Entry) Deleted() bool { return e.Op == journal.Remove }
+
+// Totals returns the number of entries other than folders, and the size of their content.
+func (e Entry) Totals() (files int, size int64) {
+	count := func(rec *journal.Record) {
+		if !rec.State.IsDir() {
+			files, size = files+1, size+rec.State.Size
+		}
+	}
+	count(e.Record)
+	for _, rec := range e.Members {
+		count(rec)
+	}
+	return files, size
+}
+
+// IsGitChurn reports whether e is one of the lock files and old versions that every git command leaves.
+func (t *Trash) IsGitChurn(e Entry) bool {
+	_, rest, inGit := gitdir.Split(e.Path, e.Log.Root != t.ws.Root)
+	return inGit && (!e.Deleted() || strings.HasSuffix(rest, ".lock") || strings.HasPrefix(path.Base(rest), "tmp_") || path.Dir(rest) == "." && !e.State.IsDir() && rest != "HEAD" && rest != "index" && rest != "config")
+}
+
+// Name returns a record's path as it is shown: relative to the workspace, or absolute in another root.
+func (t *Trash) Name(rec *journal.Record) string {
+	if rec.Log.Root == t.ws.Root {
+		return rec.Path
+	}
+	return path.Join(rec.Log.Root, rec.Path)
+}
+
+// OpenTrash reads the trash of a workspace, which need not exist any more.
+func OpenTrash(ws *state.Workspace) (*Trash, error) {
+	h, err := journal.Load(ws)
+	if err != nil {
+		return nil, err
+	}
+	t := &Trash{Damage: h.Damage, ws: ws, history: h, Entries: make([]Entry, 0, len(h.Records))}
+	// Going back in time, a deleted folder takes in what its step deleted in it
+	// before, back to where that name last appeared.
+	folders, earlier := map[string]int{}, map[string]bool{}
+	restored := map[uint64]bool{}
+	for _, rec := range slices.Backward(h.Records) {
+		switch rec.Op {
+		case journal.Create, journal.Link, journal.Restore, journal.Rename:
+			name := rec.Path
+			if rec.Op == journal.Rename {
+				name = rec.To
+			} else if rec.Op == journal.Restore {
+				restored[rec.Ref] = true
+			}
+			if _, open := folders[parent(name)]; open {
+				earlier[name] = true
+			}
+			delete(folders, name)
+			continue
+		case journal.Remove, journal.Replace, journal.Write:
+		default:
+			continue
+		}
+		if rec.State.IsRegular() && !rec.InTrash || rec.Op != journal.Write && restored[rec.Seq] || rec.Path == "" {
+			continue
+		}
+		i, open := folders[parent(rec.Path)]
+		if open && rec.Op == journal.Remove && !earlier[rec.Path] && t.Entries[i].Step == rec.Step &&
+			t.Entries[i].Log.Session == rec.Log.Session && t.Entries[i].Log.Root == rec.Log.Root {
+			t.Entries[i].Members = append(t.Entries[i].Members, rec)
+		} else {
+			i, t.Entries = len(t.Entries), append(t.Entries, Entry{Record: rec})
+		}
+		if rec.State.IsDir() && rec.Op == journal.Remove {
+			folders[rec.Path] = i
+			if len(earlier) > 0 && t.Entries[i].Record == rec {
+				forgetBeneath(earlier, rec.Path)
+			}
+		}
+	}
+	return t, nil
+}
+
+func forgetBeneath(paths map[string]bool, dir string) {
+	for p := range paths {
+		if isBeneath(p, dir) {
+			delete(paths, p)
+		}
+	}
+}
+
+// parent is path.Dir for a clean path, at a fraction of the cost.
+func parent(p string) string { return p[:max(strings.LastIndexByte(p, '/'), 0)] }
+
+func isBeneath(p, dir string) bool {
+	return dir == "." || len(p) > len(dir) && p[len(dir)] == '/' && p[:len(dir)] == dir
+}
+
+// part returns what e holds at name: itself, or one of its members with what was in that.
+func (t *Trash) part(e Entry, name string) (Entry, bool) {
+	if top := t.Name(e.Record); top == name || !isBeneath(name, top) {
+		return e, top == name
+	}
+	var found Entry
+	for _, rec := range e.Members {
+		if p := t.Name(rec); p == name {
+			found.Record = rec
+		} else if isBeneath(p, name) {
+			found.Members = append(found.Members, rec)
+		}
+	}
+	return found, found.Record != nil
+}
+
+// Beneath returns the entries at or beneath name, newest first. It looks inside deleted trees.
+func (t *Trash) Beneath(name string) []Entry {
+	var found []Entry
+	for _, e := range t.Entries {
+		if part, ok := t.part(e, name); ok {
+			found = append(found, part)
+		} else if isBeneath(t.Name(e.Record), name) {
+			found = append(found, e)
+		}
+	}
+	return found
+}
+
+// Find returns what an argument means: the newest entry at name, which is the
+// argument as a path; else the entry with that ID; else all that was deleted in
+// the folder name and is still missing.
+func (t *Trash) Find(arg, name string) ([]Entry, error) {
+	beneath := t.Beneath(name)
+	if i := slices.IndexFunc(beneath, func(e Entry) bool { return t.Name(e.Record) == name }); i >= 0 {
+		return beneath[i : i+1], nil
+	}
+	if id, err := strconv.ParseUint(strings.TrimPrefix(arg, "@"), 10, 64); err == nil {
+		for _, e := range t.Entries {
+			if i := slices.IndexFunc(e.Members, func(rec *journal.Record) bool { return rec.Seq == id }); i >= 0 {
+				e, _ = t.part(e, t.Name(e.Members[i]))
+			}
+			if e.Seq == id {
+				return []Entry{e}, nil
+			}
+		}
+	}
+	live, seen := openLive(t.ws.Root), map[string]bool{}
+	defer live.close()
+	beneath = slices.DeleteFunc(beneath, func(e Entry) bool {
+		if !e.Deleted() || t.IsGitChurn(e) || e.Log.Root != t.ws.Root || under(e.Path, seen) {
+			return true
+		}
+		seen[e.Path] = true
+		s, _ := live.stat(e.Path)
+		return s.Mode != 0
+	})
+	if len(beneath) == 0 {
+		return nil, hint.Errorf("`belay trash list` shows what is", "%s is %w", text.Safe(arg), ErrNotInTrash)
+	}
+	return beneath, nil
+}
+
+// content returns the version that rec saved.
+func (t *Trash) content(rec *journal.Record) (v *version, done func()) {
+	if rec.Saved == journal.Whole {
+		return &version{size: rec.State.Size, base: rec}, func() {}
+	}
+	tree := replay(t.history.Records, func(r *journal.Record) (bool, bool) { return r == rec, true })[0]
+	tree.findLinks()
+	for _, n := range tree.nodes {
+		if n.file.first == rec {
+			v = tree.versionAt(n.file, rec.Seq)
+		}
+	}
+	// The ranges fit only the file as the journal last saw it.
+	if last := t.lastSeen(rec); v != nil && v.base == nil && !v.lost {
+		if f, err := v.live(); err == nil {
+			s, _ := journal.Stat(int(f.Fd()), "")
+			v.lost = last != nil && !last.SameContent(&s)
+			_ = f.Close()
+		}
+	}
+	if v == nil {
+		v = &version{lost: true}
+	}
+	return v, tree.live.close
+}
+
+// lastSeen returns the state in which the journal last saw the file of rec, or nil if it is still being written.
+func (t *Trash) lastSeen(rec *journal.Record) *journal.State {
+	for _, later := range slices.Backward(t.history.Records) {
+		if later.State.ID == rec.State.ID && later.Op == journal.After {
+			return &later.State
+		} else if later.State.ID == rec.State.ID && later.Op == journal.Write {
+			break
+		}
+	}
+	return nil
+}
+
+// WriteContent writes the content of an entry that is a regular file.
+func (t *Trash) WriteContent(w io.Writer, e Entry) error {
+	v, done := t.content(e.Record)
+	defer done()
+	return v.writeTo(w)
+}
+
+// A Target is an entry and the absolute path at which to restore it.
+type Target struct {
+	Entry
+	To string
+}
+
+// Restore brings entries back. Within their root that is a step, which first puts
+// what is in the way in the trash if force is set. Anywhere else they are copied.
+func (t *Trash) Restore(targets []Target, force bool) (Result, error) {
+	p := &Plan{ws: t.ws, op: "trash restore", targets: []string{partly}}
+	roots := map[string]*rootPlan{}
+	var outside []*rootPlan
+	for _, target := range targets {
+		root := target.Log.Root
+		top, inside := strings.CutPrefix(target.To, root+"/")
+		r := roots[root]
+		if !inside || !t.ws.Present() {
+			r = &rootPlan{live: openLive(filepath.Dir(target.To))}
+			top, outside = filepath.Base(target.To), append(outside, r)
+			defer r.live.close()
+		} else if r == nil {
+			r = &rootPlan{live: openLive(root), trashPath: t.history.TrashPath(t.ws, root)}
+			roots[root] = r
+			defer r.live.close()
+		}
+		for _, rec := range append([]*journal.Record{target.Record}, target.Members...) {
+			it := &item{to: top + rec.Path[len(target.Path):], want: &rec.State, source: rec}
+			if rec.State.IsRegular() {
+				var done func()
+				it.content, done = t.content(rec)
+				defer done()
+				if it.linked = rec.State.Links > 1; it.content.lost {
+					return Result{}, fmt.Errorf("%s: only its overwritten parts were saved, and the rest has changed since", text.Safe(rec.Path))
+				}
+			}
+			r.items = append(r.items, it)
+		}
+		r.shareInodes()
+	}
+	for _, r := range outside {
+		if err := r.copyOut(); err != nil {
+			return Result{}, err
+		}
+	}
+	for _, r := range roots {
+		r.makeWay()
+		for _, it := range r.items {
+			if it.evicts {
+				it.conflict = "exists"
+			}
+		}
+		r.revertLarge()
+		p.add(r)
+	}
+	if len(p.roots) == 0 {
+		return Result{}, nil
+	}
+	if p.Title = text.Safe(t.Name(targets[0].Record)); len(targets) > 1 {
+		p.Title += fmt.Sprintf(" and %d more", len(targets)-1)
+	}
+	// Nobody was asked in between, and nothing is ever put over an existing name.
+	p.again = func() (*Plan, error) { return p, nil }
+	p.made = time.Now()
+	return p.Apply(force)
+}
+
+// shareInodes marks the names of one inode. The last to be deleted had only one link by then.
+func (r *rootPlan) shareInodes() {
+	shared := map[journal.ID]bool{}
+	for _, it := range r.items {
+		if it.linked {
+			shared[it.want.ID] = true
+		}
+	}
+	for _, it := range r.items {
+		it.linked = shared[it.want.ID]
+	}
+}
+
+// revertLarge writes a version that is made of ranges over the file that it needs, instead of evicting that.
+func (r *rootPlan) revertLarge() {
+	r.pairs(func(evict, restore *item) {
+		if restore.content != nil && restore.content.base == nil && !restore.dropped {
+			restore.from, restore.now, evict.dropped = evict.from, evict.now, true
+		}
+	})
+}
+
+// copyOut restores outside any root, where there is no journal, and so never over anything.
+func (r *rootPlan) copyOut() error {
+	if r.live.top == nil {
+		return hint.Errorf("make it, or choose another place with --to", "the folder %s does not exist", text.Safe(r.live.root))
+	}
+	items := r.ordered((*item).arrives, to)
+	if s, _ := r.live.stat(items[0].to); s.Mode != 0 {
+		return hint.Errorf("outside the workspace there is no trash to keep it in: choose a new name with --to", "%s exists", text.Safe(path.Join(r.live.root, items[0].to)))
+	}
+	for _, it := range items {
+		dir, err := r.live.handle(path.Dir(it.to))
+		if err == nil {
+			switch at := (journal.At{Dir: dir, Name: path.Base(it.to)}); {
+			case it.want.IsDir():
+				err = unix.Mkdirat(dir, at.Name, 0o700)
+			case it.want.IsRegular():
+				err = createCopy(at, it.content, it.want)
+			default:
+				err = makeSpecial(at, it.want)
+			}
+			_ = unix.Close(dir)
+		}
+		if err != nil {
+			return fmt.Errorf("%s: %w", text.Safe(path.Join(r.live.root, it.to)), err)
+		}
+	}
+	for _, it := range slices.Backward(items) {
+		fd, err := r.live.handle(it.to)
+		if err == nil {
+			err = errors.Join(setAttributes(fd, it.want), unix.Close(fd))
+		}
+		if err != nil {
+			return fmt.Errorf("%s: %w", text.Safe(path.Join(r.live.root, it.to)), err)
+		}
+	}
+	return nil
+}
