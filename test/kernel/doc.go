@@ -1,0 +1,2 @@
+// Package kernel holds the tests that boot other kernels.
+package kernel
