@@ -11,6 +11,7 @@ import (
 	"kernel.org/pub/linux/libs/security/libcap/psx"
 
 	"github.com/belay-sandbox/belay/internal/hint"
+	"github.com/belay-sandbox/belay/internal/seccomp/notify"
 )
 
 // confine gives up init's privileges, and puts on the calling thread everything that commands inherit. It returns
@@ -30,7 +31,14 @@ func confine(spec *Spec, tasks []int, shared bool) (int, error) {
 	if err := landlockRestrict(rules); err != nil {
 		return -1, err
 	}
-	return installFilter(spec.Filter, spec.Listen)
+	if len(spec.Filter) == 0 {
+		return -1, nil
+	}
+	listener, err := notify.Install(spec.Filter, spec.Listen)
+	if err != nil {
+		return -1, hint.Errorf(askDoctor, "cannot install the system call filter: %w", err)
+	}
+	return listener, nil
 }
 
 func limit(spec *Spec, tasks []int, shared bool) error {
@@ -94,32 +102,4 @@ func dropPrivileges() error {
 		return errors.Join(errors.New("capabilities remain"), err)
 	}
 	return nil
-}
-
-func installFilter(filter []unix.SockFilter, listen bool) (int, error) {
-	if len(filter) == 0 {
-		return -1, nil
-	}
-	program := &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
-	install := func(flags uintptr) (uintptr, unix.Errno) {
-		// SPEC_ALLOW: kernels before 5.16 otherwise slow a filtered process with mitigations that guard only itself.
-		fd, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER,
-			flags|unix.SECCOMP_FILTER_FLAG_SPEC_ALLOW, uintptr(unsafe.Pointer(program)))
-		return fd, errno
-	}
-	var flags uintptr
-	if listen {
-		flags = unix.SECCOMP_FILTER_FLAG_NEW_LISTENER | unix.SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV
-	}
-	fd, errno := install(flags)
-	if errno == unix.EINVAL && listen { // before 5.19
-		fd, errno = install(unix.SECCOMP_FILTER_FLAG_NEW_LISTENER)
-	}
-	switch {
-	case errno != 0:
-		return -1, hint.Errorf(askDoctor, "cannot install the system call filter: %w", errno)
-	case listen:
-		return int(fd), nil
-	}
-	return -1, nil
 }

@@ -10,6 +10,8 @@ import (
 	"github.com/elastic/go-seccomp-bpf/arch"
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
+
+	"github.com/belay-sandbox/belay/internal/seccomp/notify"
 )
 
 // A Filter is a set of refused calls, for this machine's 64-bit ABI and its 32-bit one.
@@ -37,6 +39,12 @@ func (f *Filter) Nests() bool {
 	_, clone := f.rules["clone"]
 	_, unshare := f.rules["unshare"]
 	return !clone || !unshare || slices.Contains(f.options.Allow, "clone3")
+}
+
+// Mounts reports whether a process can mount.
+func (f *Filter) Mounts() bool {
+	_, refused := f.rules["mount"]
+	return !refused
 }
 
 // Offsets in the kernel's struct seccomp_data.
@@ -156,7 +164,7 @@ func returnIfAmong(p *elastic.Program, values []uint32, action elastic.Action) {
 }
 
 // Name returns the name of a call that the listener received, and the size of its caller's pointers.
-func (f *Filter) Name(c *Call) (name string, pointer int) {
+func (f *Filter) Name(c *notify.Call) (name string, pointer int) {
 	if c.Arch == uint32(f.abis[0].ID) {
 		return f.abis[0].SyscallNumbers[int(c.Number)], 8
 	}
@@ -173,7 +181,7 @@ type Refusal struct {
 }
 
 // Refusal returns why the listener received a call. It reports false for an exec that is only being reported.
-func (f *Filter) Refusal(c *Call) (Refusal, bool) {
+func (f *Filter) Refusal(c *notify.Call) (Refusal, bool) {
 	name, _ := f.Name(c)
 	r, refused := f.rules[name]
 	if !refused {

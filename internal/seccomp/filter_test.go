@@ -13,6 +13,8 @@ import (
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
 
+	"github.com/belay-sandbox/belay/internal/seccomp/notify"
+
 	"github.com/belay-sandbox/belay/internal/testenv"
 )
 
@@ -164,7 +166,7 @@ func TestUnknownAndVitalNamesAreErrors(t *testing.T) {
 
 // The filter goes on one thread, which ends with its goroutine.
 func TestListenerHoldsACallAndThereIsOnlyOne(t *testing.T) {
-	if err := CanListen(); err != nil {
+	if err := notify.CanListen(); err != nil {
 		testenv.Lacks(t, "a seccomp listener")
 	}
 	f, err := New(Options{Deny: []string{"getppid"}})
@@ -182,15 +184,15 @@ func TestListenerHoldsACallAndThereIsOnlyOne(t *testing.T) {
 			<-done
 			return
 		}
-		fd, _ := Install(program, true)
+		fd, _ := notify.Install(program, true)
 		listeners <- fd
 		_, _, errno := unix.Syscall(unix.SYS_GETPPID, 0, 0, 0)
 		results <- errno
-		_, err := Install(program, true)
+		_, err := notify.Install(program, true)
 		results <- err
 	}
 	go filtered()
-	l, err := Listen(<-listeners)
+	l, err := notify.Listen(<-listeners)
 	testenv.Must(t, err)
 	defer l.Close()
 	for answered := false; !answered; {

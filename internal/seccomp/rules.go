@@ -1,4 +1,4 @@
-// Package seccomp builds the sandbox's system call filter and speaks the kernel's notification protocol.
+// Package seccomp builds the sandbox's system call filter, and says why it refused a call.
 // It trusts the register values that the kernel reports, and nothing that they point to.
 package seccomp
 

@@ -1,4 +1,6 @@
-package seccomp
+// Package notify installs a seccomp filter and speaks the kernel's notification protocol. It is apart from the
+// package that builds filters because a sandbox's init imports it, and should not pay for the system call tables.
+package notify
 
 import (
 	"errors"
