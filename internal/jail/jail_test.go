@@ -1,0 +1,119 @@
+package jail
+
+import (
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/belay-sandbox/belay/internal/testenv"
+)
+
+func TestMain(m *testing.M) {
+	Init()
+	os.Exit(m.Run())
+}
+
+// system returns the mounts that a shell needs.
+func system() (mounts []Mount) {
+	for _, dir := range []string{"/usr", "/bin", "/lib", "/lib64", "/etc"} {
+		if to, err := os.Readlink(dir); err == nil {
+			mounts = append(mounts, Mount{Kind: Symlink, Source: to, Target: dir})
+		} else if _, err := os.Stat(dir); err == nil {
+			mounts = append(mounts, Mount{Kind: System, Source: dir, Target: dir})
+		}
+	}
+	return mounts
+}
+
+func build(t *testing.T, more ...Mount) (*Jail, error) {
+	t.Helper()
+	j, err := Start(Options{})
+	testenv.Must(t, err)
+	t.Cleanup(j.Close)
+	return j, j.Build(Spec{Mounts: append(system(), more...)})
+}
+
+func shell(t *testing.T, j *Jail, script string) (string, syscall.WaitStatus) {
+	t.Helper()
+	r, w, err := os.Pipe()
+	testenv.Must(t, err)
+	defer r.Close()
+	p, err := j.Spawn(Command{Argv: []string{"sh", "-c", script}, Dir: "/", Terminal: -1}, [3]int{int(r.Fd()), int(w.Fd()), int(w.Fd())})
+	testenv.Must(t, errors.Join(err, w.Close()))
+	out, err := io.ReadAll(r)
+	testenv.Must(t, err)
+	return strings.TrimSpace(string(out)), <-p.Ended
+}
+
+func TestCommandsHaveNoPrivileges(t *testing.T) {
+	j, err := build(t)
+	testenv.Must(t, err)
+	out, _ := shell(t, j, "cat /proc/self/status")
+	for _, want := range []string{"CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb"} {
+		if !strings.Contains(out, want+":\t0000000000000000") {
+			t.Errorf("%s is not empty in\n%s", want, out)
+		}
+	}
+	if !strings.Contains(out, "NoNewPrivs:\t1") {
+		t.Errorf("no_new_privs is not set in\n%s", out)
+	}
+	if out, _ := shell(t, j, "grep -h CapPrm /proc/1/task/*/status | sort -u"); out != "CapPrm:\t0000000000000000" {
+		t.Errorf("init's threads: %s", out)
+	}
+}
+
+func TestAllSevenNamespacesAreNew(t *testing.T) {
+	j, err := build(t)
+	testenv.Must(t, err)
+	for _, name := range []string{"user", "mnt", "pid", "net", "ipc", "uts", "cgroup"} {
+		ours, err := os.Readlink("/proc/self/ns/" + name)
+		testenv.Must(t, err)
+		if theirs, _ := shell(t, j, "readlink /proc/self/ns/"+name); theirs == ours || !strings.HasPrefix(theirs, name+":") {
+			t.Errorf("inside %q, outside %q", theirs, ours)
+		}
+	}
+}
+
+func TestSymlinkInTheHomeDoesNotSteerAMount(t *testing.T) {
+	home, victim, tool := testenv.Scratch(t), testenv.Scratch(t), testenv.Scratch(t)
+	testenv.Write(t, tool, map[string]string{"file": "tool"})
+	testenv.Must(t, os.Symlink(victim, filepath.Join(home, ".local")))
+	j, err := build(t, Mount{Kind: Home, Source: home, Target: "/home/u"}, Mount{Kind: ReadOnly, Source: tool, Target: "/home/u/.local/bin"})
+	testenv.Must(t, err)
+	if out, _ := shell(t, j, "cat /home/u/.local/bin/file"); out != "tool" {
+		t.Errorf("got %q", out)
+	}
+	if made, _ := os.ReadDir(victim); len(made) > 0 {
+		t.Errorf("made %v on the host", made)
+	}
+}
+
+func TestSymlinkAsASourceFailsTheBuild(t *testing.T) {
+	dir := testenv.Scratch(t)
+	testenv.Must(t, os.Symlink("/etc", dir+"/link"))
+	j, err := build(t, Mount{Kind: ReadOnly, Source: dir + "/link", Target: "/data"})
+	if !errors.Is(err, syscall.ELOOP) {
+		t.Fatalf("got %v", err)
+	}
+	if _, err := j.Spawn(Command{Argv: []string{"true"}, Dir: "/", Terminal: -1}, [3]int{0, 1, 2}); err == nil {
+		t.Error("a command ran after a failed build")
+	}
+}
+
+func TestManyRequestsOutliveACollection(t *testing.T) {
+	j, err := build(t)
+	testenv.Must(t, err)
+	for range 2 * collectEvery {
+		if _, err := j.Resolve("/missing"); !errors.Is(err, fs.ErrNotExist) {
+			t.Fatal(err)
+		}
+	}
+	if _, status := shell(t, j, "exit 7"); status.ExitStatus() != 7 {
+		t.Errorf("status %v", status)
+	}
+}
