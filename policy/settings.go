@@ -14,7 +14,7 @@ import (
 //	doc    one line for editors
 //	enum   the accepted words, from the tightest to the loosest
 //	check  what a string must look like (see checkText)
-//	trust  which changes only tighten (see grantsOf); by default none does
+//	trust  which changes only tighten (see widens); by default none does
 //	live   present if a running session follows a change
 type Settings struct {
 	Version     int          `key:"version" trust:"free" live:"" doc:"The version of this format, which is 1."`
@@ -36,7 +36,7 @@ type Settings struct {
 type Filesystem struct {
 	Workspace   Access     `key:"workspace" enum:"none,ro,rw" trust:"order" live:"" doc:"What a path gets when no rule matches; none mounts an empty scratch folder."`
 	ReadOnly    bool       `key:"read_only" trust:"higher" live:"" doc:"Refuse every change to the workspace, whatever the rules say."`
-	MountAt     string     `key:"mount_at" check:"absolute" trust:"free" doc:"Where the workspace appears inside. Default: at its host path."`
+	MountAt     string     `key:"mount_at" check:"absolute" doc:"Where the workspace appears inside. Default: at its host path."`
 	Rules       []FileRule `key:"rules" live:"" doc:"Permissions by path. The first match wins."`
 	Guards      Guards     `key:"guards" live:"" doc:"Built-in lists that only take permissions away."`
 	SoftDelete  SoftDelete `key:"soft_delete" doc:"The trash, and so undo."`
@@ -106,10 +106,11 @@ type Network struct {
 	Blocked       []HostRule  `key:"blocked" trust:"free" live:"" doc:"Hosts that cannot be reached, whatever is allowed."`
 	HostPorts     []uint16    `key:"host_ports" doc:"Ports of the host's localhost that appear on the sandbox's."`
 	Publish       []uint16    `key:"publish" doc:"Ports of the sandbox's localhost that appear on the host's."`
+	LoginPorts    []uint16    `key:"login_ports" doc:"Like publish, but held on the host only while something inside listens: for a login callback."`
 	DNS           DNS         `key:"dns" doc:"How allowed names are resolved."`
 	UpstreamProxy string      `key:"upstream_proxy" check:"proxy" doc:"A proxy for all outgoing traffic. Default: the host's HTTPS_PROXY."`
 	CAFile        string      `key:"ca_file" check:"hostpath" doc:"More roots for checking the servers whose TLS is inspected."`
-	Rate          Rate        `key:"rate" trust:"lower" doc:"The most new connections, such as 600/m."`
+	Rate          Rate        `key:"rate" trust:"lower" live:"" doc:"The most new connections, such as 600/m."`
 }
 
 // NetworkMode says what happens to a host that no entry names.
@@ -178,8 +179,8 @@ type CommandRule struct {
 
 // Env is the env section.
 type Env struct {
-	Pass []string          `key:"pass" check:"glob" doc:"Variables of the host to pass in."`
-	Deny []string          `key:"deny" check:"glob" trust:"free" doc:"Variables that never pass."`
+	Pass []string          `key:"pass" check:"variables" doc:"Variables of the host to pass in."`
+	Deny []string          `key:"deny" check:"variables" trust:"free" doc:"Variables that never pass."`
 	Set  map[string]string `key:"set" check:"variable" doc:"Variables to set."`
 }
 
@@ -271,7 +272,7 @@ type Syscalls struct {
 	Allow           []string      `key:"allow" check:"syscall" doc:"System calls to lift from the default filter."`
 	Deny            []string      `key:"deny" check:"syscall" trust:"free" doc:"More system calls to refuse."`
 	Action          SyscallAction `key:"action" enum:"kill,errno" trust:"order" doc:"What a refused call does."`
-	NestedSandboxes bool          `key:"nested_sandboxes" doc:"Let bubblewrap and its like run inside."`
+	NestedSandboxes bool          `key:"nested_sandboxes" trust:"lower" doc:"Let bubblewrap and its like run inside."`
 }
 
 // SyscallAction says what a refused system call does.

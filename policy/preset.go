@@ -1,0 +1,59 @@
+package policy
+
+import (
+	"embed"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+//go:embed presets/*.yaml
+var presetFiles embed.FS
+
+// Presets returns the names of the built-in presets.
+func Presets() []string {
+	entries, _ := presetFiles.ReadDir("presets") // embedded, so it is there
+	names := make([]string, len(entries))
+	for i, e := range entries {
+		names[i] = strings.TrimSuffix(e.Name(), ".yaml")
+	}
+	return names
+}
+
+func (l *loader) preset(name string, from Origin, depth int) *layer {
+	name = strings.ToLower(name)
+	return l.once(name, &layer{name: "preset " + name, dir: l.workspace}, from, depth, func() ([]byte, bool) {
+		data, err := presetFiles.ReadFile("presets/" + name + ".yaml")
+		if err != nil {
+			l.fail(from, choose(name, "presets", Presets())+" (in extends, a file is written ./NAME)", "unknown preset %q", name)
+		}
+		return data, err == nil
+	})
+}
+
+func (l *loader) presets(names []string) []*layer {
+	var layers []*layer
+	for _, name := range names {
+		layers = append(layers, l.preset(name, Origin{File: "--preset"}, 0))
+	}
+	return layers
+}
+
+// pick chooses presets by their first lines. "# picked by command: a b" matches the command's base name,
+// and with manifests "# picked by file: a b" matches a file at the workspace root.
+func pick(workspace string, command []string, manifests bool) []string {
+	exists := func(name string) bool {
+		_, err := os.Lstat(filepath.Join(workspace, name))
+		return err == nil
+	}
+	return slices.DeleteFunc(Presets(), func(name string) bool {
+		data, _ := presetFiles.ReadFile("presets/" + name + ".yaml")
+		first, _, _ := strings.Cut(string(data), "\n")
+		if names, ok := strings.CutPrefix(first, "# picked by command:"); ok && len(command) > 0 {
+			return !slices.Contains(strings.Fields(names), filepath.Base(command[0]))
+		}
+		names, ok := strings.CutPrefix(first, "# picked by file:")
+		return !ok || !manifests || !slices.ContainsFunc(strings.Fields(names), exists)
+	})
+}
