@@ -16,6 +16,8 @@ import (
 	"time"
 
 	"go.yaml.in/yaml/v3"
+
+	"github.com/belay-sandbox/belay/internal/seccomp"
 )
 
 // scalar decodes the text as it was typed, whatever type YAML would give it: "no" is a word and "010" is ten.
@@ -162,7 +164,7 @@ func (d *decoder) checkText(kind, raw string) (string, error) {
 	case "name":
 		return s, need(madeOf(s, wordChars+"-"), "use only letters, digits, - and _")
 	case "syscall":
-		return strings.ToLower(s), need(madeOf(s, wordChars), "write the name of one system call, such as ptrace")
+		return strings.ToLower(s), need(seccomp.Known(strings.ToLower(s)), "write the name of one system call, such as ptrace")
 	case "regex":
 		re, err := regexp.Compile(s)
 		if err != nil {
