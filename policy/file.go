@@ -1,0 +1,149 @@
+package policy
+
+import (
+	"slices"
+	"strings"
+)
+
+// An Entry is a name in the workspace, which need not exist.
+type Entry struct {
+	Path string // clean and from the workspace root, which is "."
+	Dir  bool
+	Link string // the target, if this is a symlink that is being made or moved
+	Own  bool   // this session made it, and the host has not changed it since
+}
+
+// File decides whether one permission is held on an entry.
+func (p *Policy) File(e Entry, perm Perm) Decision {
+	s := subjectOf(e.Path, e.Dir)
+	d, final := p.byRules(&s, e, perm)
+	if !final {
+		if g, refused := p.byGuards(&s, e, perm); refused {
+			return g
+		}
+	}
+	return d
+}
+
+// byRules is File without the guards. If the decision is final, they have nothing to add.
+func (p *Policy) byRules(s *subject, e Entry, perm Perm) (d Decision, final bool) {
+	switch f := &p.Filesystem; {
+	case f.Workspace == AccessNone:
+		return Decision{Deny, "filesystem.workspace", "the workspace is not mounted", "set filesystem.workspace to ro or rw"}, true
+	case p.trash.matches(s) || e.Link != "" && p.trash.reaches(e.Path):
+		return Decision{Deny, "filesystem.soft_delete", "the trash is out of the sandbox's reach", "use belay trash, outside the sandbox"}, true
+	case perm == Read:
+	case f.ReadOnly:
+		return Decision{Deny, "filesystem.read_only", "the workspace is read-only", "run without filesystem.read_only"}, true
+	case p.ownFiles.matches(s) || !e.Dir && p.ownFiles.reaches(e.Path): // a file on the way could be a symlink
+		return policyFileRefusal(), true
+	}
+	if p.unprotected.matches(s) {
+		return Decision{Effect: Allow, Rule: "filesystem.unprotected"}, true
+	}
+	n := p.ruleFor(s)
+	r := &p.fileRules[n]
+	switch {
+	case r.ask&perm != 0 && p.approvedFiles[e.Path]&perm != 0:
+		return Decision{Effect: Allow, Rule: "approvals.files"}, false
+	case r.allow&perm != 0, perm == Create && e.Dir && !r.hidden && p.mayCreateBeneath(e.Path, n):
+		return Decision{Effect: Allow, Rule: r.refusal.Rule}, false
+	case r.ask&perm != 0:
+		return Decision{Effect: Ask, Rule: r.refusal.Rule, Reason: r.question}, false
+	}
+	return r.refusal, true
+}
+
+func policyFileRefusal() Decision {
+	return Decision{Deny, "policy", "belay's policy and log cannot be changed from inside the sandbox", "change it outside the sandbox"}
+}
+
+// ruleFor returns an index into fileRules, of which the last is the default.
+func (p *Policy) ruleFor(s *subject) int {
+	if n := p.filePatterns.first(s); n >= 0 {
+		return n
+	}
+	return len(p.fileRules) - 1
+}
+
+// mayCreateBeneath reports whether a rule ahead of the nth could allow making something in a folder.
+func (p *Policy) mayCreateBeneath(dir string, n int) bool {
+	return slices.ContainsFunc(p.filePatterns, func(c choice) bool {
+		r := &p.fileRules[c.rule]
+		return c.rule < n && (r.allow|r.ask)&Create != 0 && c.progress(dir) != 0
+	})
+}
+
+// Hidden reports whether an entry must seem absent.
+func (p *Policy) Hidden(e Entry) bool {
+	if !p.hides {
+		return false
+	}
+	s := subjectOf(e.Path, e.Dir)
+	return p.trash.matches(&s) || p.fileRules[p.ruleFor(&s)].hidden && !p.unprotected.matches(&s)
+}
+
+// Keeps reports whether the trash should keep what is lost at a path: whether soft_delete.exclude leaves it in.
+func (p *Policy) Keeps(path string, dir bool) bool {
+	s := subjectOf(path, dir)
+	return !p.excluded.matches(&s)
+}
+
+// Move decides whether content may get a new name by a rename or a link. The permissions to delete the one
+// name and to create the other are for File to judge.
+func (p *Policy) Move(from, to Entry) Decision {
+	if s := subjectOf(from.Path, from.Dir); p.isSecret(&s, from) && p.File(from, Read).Effect != Allow {
+		return secretRefusal()
+	}
+	return p.gain(from, to)
+}
+
+// gain refuses a new name under which content could be read or written more freely.
+func (p *Policy) gain(from, to Entry) Decision {
+	worst := Decision{Effect: Allow}
+	if from.Dir {
+		return worst // what is in it is judged by Carry
+	}
+	for _, perm := range [...]Perm{Read, Write} {
+		if d := p.File(from, perm); d.Effect != Allow && p.File(to, perm).Effect.laxer(d.Effect) {
+			d.Reason += ", and the new name would let it be " + map[Perm]string{Read: "read", Write: "written"}[perm]
+			worst = stricter(worst, d)
+		}
+	}
+	return worst
+}
+
+// Carry decides whether an entry may go along when a folder above it is renamed.
+func (p *Policy) Carry(from, to Entry) Decision {
+	a, b := subjectOf(from.Path, from.Dir), subjectOf(to.Path, to.Dir)
+	leave, arrive := p.File(from, Delete), p.File(to, Create)
+	if p.staysGuarded(&a, &b) {
+		leave, _ = p.byRules(&a, from, Delete)
+		arrive, _ = p.byRules(&b, to, Create)
+	}
+	return stricter(stricter(leave, arrive), p.gain(from, to))
+}
+
+// SameBeneath reports that a folder can be renamed without looking into it: Carry would allow whatever it holds.
+func (p *Policy) SameBeneath(from, to string) bool {
+	movable := func(r *fileRule) bool { return r.allow&(Create|Delete) == Create|Delete }
+	if !movable(&p.fileRules[len(p.fileRules)-1]) || p.Filesystem.ReadOnly {
+		return false
+	}
+	for _, dir := range [...]string{from, to} {
+		if p.trash.reaches(dir) || p.ownFiles.reaches(dir) || p.unprotected.reaches(dir) ||
+			p.Filesystem.Guards.HostExecuted.Enabled && (inGitFolder(dir) || p.hostExecuted.reaches(dir)) ||
+			slices.ContainsFunc(p.filePatterns, func(c choice) bool { return !movable(&p.fileRules[c.rule]) && c.progress(dir) != 0 }) {
+			return false
+		}
+	}
+	lists := guardLists()
+	for _, list := range [...]pattern{p.filePatterns, p.secretsExcept, p.hostExecutedExcept, lists.secrets, lists.notSecrets, lists.thirdParty} {
+		if !list.sameBeneath(from, to) {
+			return false
+		}
+	}
+	return true
+}
+
+func baseName(path string) string { return path[strings.LastIndexByte(path, '/')+1:] }

@@ -1,0 +1,252 @@
+package policy
+
+import (
+	"bytes"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+// Git on the host obeys a few files in every git folder. A git folder is known by its name, .git or NAME.git,
+// and no other folder can be made into one, because it cannot get a HEAD.
+
+// MaxJudged is the largest content that Content accepts, in bytes.
+const MaxJudged = 1 << 20
+
+// A gitRole is what a path means to git.
+type gitRole uint8
+
+const (
+	gitNothing   gitRole = iota
+	gitData              // in a git folder, and not obeyed
+	gitPointer           // .git itself, which as a file names the real folder
+	gitStrayHead         // a HEAD outside any git folder
+	gitTodo
+	gitCommonDir
+	gitConfig
+	gitHooks // the folder
+	gitHook
+)
+
+func hasSuffixFold(s, suffix string) bool {
+	return len(s) >= len(suffix) && strings.EqualFold(s[len(s)-len(suffix):], suffix)
+}
+
+// cutGitFolder returns what follows the first git folder in path.
+func cutGitFolder(path string) (rest string, found bool) {
+	for {
+		dot := strings.IndexByte(path, '.')
+		if dot < 0 || len(path)-dot < len(".git") {
+			return "", false
+		}
+		if path = path[dot+1:]; strings.EqualFold(path[:3], "git") && (len(path) == 3 || path[3] == '/') {
+			return path[min(len(path), 4):], true
+		}
+	}
+}
+
+func inGitFolder(path string) bool {
+	_, found := cutGitFolder(path)
+	return found
+}
+
+// gitTail returns the end of path, from the ".git" of its first git folder on.
+func gitTail(path string) string {
+	rest, found := cutGitFolder(path)
+	if !found {
+		return ""
+	}
+	return ".git/" + rest
+}
+
+func inRootRepository(path string) bool {
+	first, _, _ := strings.Cut(path, "/")
+	return strings.EqualFold(first, ".git")
+}
+
+// gitRoleOf returns the weightiest role that path has in any git folder above it.
+func gitRoleOf(path string) (role gitRole) {
+	for rest, found := cutGitFolder(path); found && rest != ""; rest, found = cutGitFolder(rest) {
+		role = max(role, roleInGitFolder(rest))
+	}
+	switch base := baseName(path); {
+	case strings.EqualFold(base, ".git"):
+		return max(role, gitPointer)
+	case role == gitNothing && strings.EqualFold(base, "HEAD"):
+		return gitStrayHead
+	}
+	return role
+}
+
+func roleInGitFolder(path string) gitRole {
+	first, rest, _ := strings.Cut(path, "/")
+	switch {
+	case strings.EqualFold(first, "hooks") && rest == "":
+		return gitHooks
+	case strings.EqualFold(first, "hooks") && !hasSuffixFold(rest, ".sample"):
+		return gitHook
+	case strings.EqualFold(path, "config"), strings.EqualFold(path, "config.worktree"):
+		return gitConfig
+	case strings.EqualFold(path, "commondir"):
+		return gitCommonDir
+	case strings.EqualFold(path, "rebase-merge/git-rebase-todo"):
+		return gitTodo
+	case !strings.EqualFold(first, "modules") && !strings.EqualFold(first, "worktrees"):
+		return gitData
+	}
+	// A submodule's name may hold slashes, so any folder below could be a git folder. But "hooks" could also be
+	// part of that name or of a branch's, so there only the names that git runs are hooks.
+	role := gitData
+	for ; rest != ""; _, rest, _ = strings.Cut(rest, "/") {
+		name, below, _ := strings.Cut(rest, "/")
+		if strings.EqualFold(name, "modules") || strings.EqualFold(name, "worktrees") {
+			continue
+		}
+		if r := roleInGitFolder(rest); r != gitHook || isHookName(below) {
+			role = max(role, r)
+		}
+	}
+	return role
+}
+
+func isHookName(name string) bool {
+	return slices.ContainsFunc([]string{
+		"pre-*", "post-*", "*-msg", "update", "proc-receive", "push-to-checkout", "reference-transaction",
+		"sendemail-validate", "fsmonitor-watchman*", "p4-*",
+	}, func(glob string) bool { return matchGlob(glob, name, true) })
+}
+
+// gitRefusal says why an entry's name and kind alone rule out a change, if they do.
+func gitRefusal(e Entry, perm Perm) string {
+	role := gitRoleOf(e.Path)
+	switch {
+	case role == gitNothing || role == gitStrayHead:
+	case role == gitHook && perm != Delete:
+		return "git on the host runs its hooks, so not even a git checkout may change them"
+	case perm != Delete && e.Link != "" && !isSymlinkProbe(e):
+		return "git on the host would follow a symlink in its folder to a place that is not guarded"
+	case !inRootRepository(e.Path):
+	case len(e.Path) == len(".git") && !e.Dir:
+		return "it tells git on the host where the workspace's repository is"
+	case perm == Delete && !e.Own && role >= gitPointer && role != gitTodo && isRootRepositorys(e.Path):
+		return "the workspace's own repository keeps its hooks and its config"
+	}
+	return ""
+}
+
+// isRootRepositorys tells the root repository's own files from those of its submodules and worktrees, which come and go.
+func isRootRepositorys(path string) bool {
+	_, rest, _ := strings.Cut(path, "/")
+	first, below, _ := strings.Cut(rest, "/")
+	return below == "" || strings.EqualFold(first, "hooks")
+}
+
+// isSymlinkProbe recognises the link with which git init finds out whether symlinks work.
+func isSymlinkProbe(e Entry) bool {
+	return e.Link == "testing" && matchGlob("t??????", baseName(e.Path), false)
+}
+
+// JudgesContent reports whether a file at path may only hold what Content allows.
+func (p *Policy) JudgesContent(path string) bool {
+	role := gitRoleOf(path)
+	if role < gitPointer || role > gitConfig {
+		return false
+	}
+	s := subjectOf(path, false)
+	return p.guardsHost(&s) && !p.unprotected.matches(&s) && (role != gitStrayHead || !guardLists().thirdParty.matches(&s))
+}
+
+// Content decides whether the file at path may go from one content to another. A new file has none before.
+func (p *Policy) Content(path string, before, after []byte) Decision {
+	reason, line := "", strings.TrimRight(string(after), "\r\n")
+	switch role := gitRoleOf(path); {
+	case len(after) == 0 || !p.JudgesContent(path):
+	case len(after) > MaxJudged:
+		reason = "git on the host obeys this file, and it is too large to check"
+	case role == gitConfig:
+		reason = p.configRefusal(path, before, after)
+	case role == gitCommonDir && !isRefContent(path, line):
+		if line != "../.." || !strings.EqualFold(baseName(filepath.Dir(filepath.Dir(path))), "worktrees") {
+			reason = "commondir may only lead from a linked worktree to its own repository"
+		}
+	case role == gitPointer && !bytes.Equal(before, after):
+		if target, ok := strings.CutPrefix(line, "gitdir: "); !ok || !p.isGuardedGitFolder(filepath.Dir(path), target) {
+			reason = "a .git file may only point to a guarded git folder in the workspace"
+		}
+	case role == gitStrayHead && looksLikeHead(after) && !looksLikeHead(before):
+		d := hostExecutedRefusal("this HEAD would make its folder a bare repository, whose config and hooks git on the host obeys")
+		d.Hint = "give a bare repository a name that ends in .git, or add the folder to filesystem.guards.host_executed.except"
+		return d
+	case role == gitTodo && addsExec(before, after):
+		reason = "git rebase --continue on the host would run this exec line"
+	}
+	if reason != "" {
+		return hostExecutedRefusal(reason)
+	}
+	return Decision{Effect: Allow, Rule: hostExecutedRule}
+}
+
+// isRefContent recognises a submodule's branch that happens to be called like one of git's files, or its reflog.
+func isRefContent(path, content string) bool {
+	return strings.Contains(path, "/refs/") && looksLikeHead([]byte(content)) && !strings.ContainsAny(content, "[/")
+}
+
+func looksLikeHead(content []byte) bool {
+	const sha1Digits = 40
+	return bytes.HasPrefix(content, []byte("ref:")) ||
+		len(content) >= sha1Digits && len(bytes.Trim(content[:sha1Digits], "0123456789abcdefABCDEF")) == 0
+}
+
+func addsExec(before, after []byte) bool {
+	known := map[string]bool{}
+	for line := range strings.Lines(string(before)) {
+		known[strings.TrimSpace(line)] = true
+	}
+	for line := range strings.Lines(string(after)) {
+		if words := strings.Fields(line); len(words) > 0 && (words[0] == "exec" || words[0] == "x") && !known[strings.TrimSpace(line)] {
+			return true
+		}
+	}
+	return false
+}
+
+// follow returns the workspace path to which target leads from dir, if it leads into the workspace.
+func (p *Policy) follow(dir, target string) (string, bool) {
+	// A ".." after a name could leave through a symlink.
+	if strings.ContainsAny(target, "\x00\n") || strings.Contains("/"+trimParents(target)+"/", "/../") {
+		return "", false
+	}
+	root := filepath.Join("/", p.workspace)
+	if !filepath.IsAbs(target) {
+		base := filepath.Join(root, dir)
+		if p.gitFolder != "" && inRootRepository(dir) {
+			base = p.gitFolder + dir[len(".git"):]
+		}
+		target = filepath.Join(base, target)
+	}
+	if rest, ok := beneath(p.gitFolder, target); ok {
+		return filepath.Join(".git", rest), true
+	} else if rest, ok := beneath(root, target); ok {
+		return rest, true
+	}
+	return beneath(p.Filesystem.MountAt, target)
+}
+
+func trimParents(path string) string {
+	for path == ".." || strings.HasPrefix(path, "../") {
+		path = path[min(len(path), 3):]
+	}
+	return path
+}
+
+// beneath returns path as seen from root, if it is root or lies in it.
+func beneath(root, path string) (string, bool) {
+	rest, err := filepath.Rel(root, path)
+	return rest, root != "" && err == nil && filepath.IsLocal(rest)
+}
+
+func (p *Policy) isGuardedGitFolder(dir, target string) bool {
+	folder, ok := p.follow(dir, target)
+	hook := subjectOf(folder+"/hooks/pre-commit", false)
+	return ok && gitRoleOf(folder+"/config") == gitConfig && p.JudgesContent(folder+"/config") && p.guardsHost(&hook)
+}

@@ -1,0 +1,89 @@
+package policy
+
+import (
+	"fmt"
+	"path/filepath"
+	"strings"
+	"sync"
+
+	"github.com/belay-sandbox/belay/internal/gitconfig"
+)
+
+// harmlessKeys can be set to anything: none makes git run a program, read another config or write elsewhere.
+// docs/guards.md publishes the list. A "*" in the middle is a subsection.
+const harmlessKeys = `core.{repositoryformatversion,filemode,bare,logallrefupdates,ignorecase,symlinks,precomposeunicode}
+	core.{autocrlf,eol,safecrlf,quotepath,abbrev,whitespace,commentchar,compression,longpaths,trustctime,checkstat}
+	core.{sparsecheckout,sparsecheckoutcone,untrackedcache,preloadindex,commitgraph,multipackindex,splitindex}
+	extensions.{objectformat,refstorage,worktreeconfig,relativeworktrees} index.{sparse,version} feature.manyfiles
+	{user,author,committer}.{name,email} user.useconfigonly init.defaultbranch {commit,tag}.gpgsign
+	remote.*.{fetch,push,tagopt,mirror,prune,promisor,partialclonefilter,followremotehead,gh-resolved}
+	branch.*.{merge,rebase,description,gh-merge-base,vscode-merge-base,github-pr-*} branch.{autosetupmerge,autosetuprebase,sort}
+	submodule.*.{active,branch,ignore,shallow} submodule.active
+	pull.{rebase,ff} push.{default,autosetupremote,followtags} fetch.{prune,prunetags}
+	merge.{ff,conflictstyle,renames} rebase.{autostash,autosquash,updaterefs} rerere.{enabled,autoupdate}
+	diff.{algorithm,renames,colormoved} status.{short,branch} log.{date,decorate} color.* advice.*
+	gc.{auto,autodetach} maintenance.{auto,strategy} receive.denycurrentbranch
+	lfs.repositoryformatversion lfs.*.{access,locksverify} filter.lfs.required`
+
+var harmlessGitKeys = sync.OnceValue(func() globs {
+	g, err := compileGlobs(strings.Fields(harmlessKeys))
+	if err != nil {
+		panic(err) // the list is a constant
+	}
+	return g
+})
+
+// configRefusal says what is wrong with the settings that after adds to a git config, if anything is.
+func (p *Policy) configRefusal(path string, before, after []byte) string {
+	entries, err := gitconfig.Parse(after)
+	if err != nil && !isRefContent(path, string(after)) {
+		return "git on the host obeys this config, and " + err.Error()
+	} else if err != nil {
+		return ""
+	}
+	known := map[gitconfig.Entry]bool{}
+	old, _ := gitconfig.Parse(before) // what follows a mistake counts as new
+	for _, e := range old {
+		known[e] = true
+	}
+	for _, e := range entries {
+		if !known[e] && !p.isHarmless(path, e) {
+			return fmt.Sprintf("git on the host obeys this config, and %.100q with this value is not known to be harmless", e.Key)
+		}
+	}
+	return ""
+}
+
+func (p *Policy) isHarmless(path string, e gitconfig.Entry) bool {
+	is := func(keys ...string) bool { return globs(keys).match(e.Key) }
+	among := func(values ...string) bool { return globs(values).match(e.Value) }
+	switch {
+	case is("remote.*.url", "remote.*.pushurl", "submodule.*.url", "branch.*.remote", "branch.*.pushremote", "remote.pushdefault"):
+		return isPlainRemote(e.Value)
+	case is("submodule.*.update"):
+		return among("checkout", "rebase", "merge", "none")
+	case is("core.fsmonitor"):
+		return among("false")
+	case is("filter.lfs.clean", "filter.lfs.smudge", "filter.lfs.process"):
+		return among("git-lfs clean -- %f", "git-lfs smudge -- %f", "git-lfs filter-process")
+	case is("core.worktree"):
+		// Only a submodule needs it. Git on the host writes there, so it must not be a place that is guarded.
+		tree, ok := p.follow(filepath.Dir(path), e.Value)
+		return ok && strings.Contains(gitTail(path), "/modules/") && tree != "." && !inGitFolder(tree) && !p.hostExecuted.reaches(tree)
+	case is("receive.denycurrentbranch"):
+		return !strings.EqualFold(e.Value, "updateInstead") // a push would check files out
+	}
+	return !strings.HasPrefix(e.Value, "-") && harmlessGitKeys().match(e.Key)
+}
+
+// isPlainRemote accepts a remote's name, a path, or a URL for which git runs no helper and passes ssh no option.
+func isPlainRemote(remote string) bool {
+	scheme, rest, isURL := strings.Cut(remote, "://")
+	if !isURL {
+		scheme, rest = "ssh", remote
+	}
+	name, _, _ := strings.Cut(remote, ":")
+	isHelper := strings.HasPrefix(remote[len(name):], "::") && !strings.Contains(name, "[")
+	return globs{"https", "http", "ssh", "git", "file"}.match(scheme) && !isHelper &&
+		!globs{"-*", "*@-*", `\[-*`, "*[[:cntrl:]]*"}.match(rest)
+}

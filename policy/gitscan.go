@@ -1,0 +1,100 @@
+package policy
+
+import (
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"github.com/belay-sandbox/belay/internal/gitconfig"
+)
+
+// A repository is what the host_executed guard must learn from the disk, once, when a policy is loaded.
+type repository struct {
+	workspace string
+	folder    string   // the host path of the git folder that holds the config and the hooks
+	obeyed    []string // workspace paths that git runs or includes, outside that folder
+	visited   int
+}
+
+// scanRepository looks at the workspace's repository. What cannot be read, git cannot obey either.
+func scanRepository(workspace string) *repository {
+	r := &repository{workspace: workspace}
+	if workspace == "" {
+		return r
+	}
+	own := filepath.Join(workspace, ".git")
+	if target, ok := strings.CutPrefix(readSmall(own), "gitdir: "); ok {
+		own = r.resolve(workspace, target)
+	}
+	r.folder = r.resolve(own, readSmall(own+"/commondir"))
+	xdg := os.Getenv("XDG_CONFIG_HOME")
+	if xdg == "" {
+		xdg = "~/.config"
+	}
+	for _, config := range []string{xdg + "/git/config", "~/.gitconfig", r.folder + "/config", own + "/config.worktree"} {
+		r.config(r.resolve(workspace, config))
+	}
+	r.hooks(r.folder + "/hooks")
+	return r
+}
+
+func (r *repository) resolve(dir, path string) string {
+	if rest, ok := strings.CutPrefix(path, "~/"); ok {
+		return filepath.Join("/", os.Getenv("HOME"), rest)
+	} else if filepath.IsAbs(path) {
+		return filepath.Clean(path)
+	}
+	return filepath.Join(dir, path)
+}
+
+func (r *repository) config(path string) {
+	const maxIncludes = 64 // they may form a cycle
+	if r.visited++; r.visited > maxIncludes {
+		return
+	}
+	r.obey(path)
+	entries, _ := gitconfig.Parse([]byte(readSmall(path)))
+	for _, e := range entries {
+		if e.Key == "core.hookspath" {
+			r.hooks(r.resolve(r.workspace, e.Value))
+		} else if (globs{"include.path", "includeif.*.path"}).match(e.Key) {
+			r.config(r.resolve(filepath.Dir(path), e.Value))
+		}
+	}
+}
+
+func (r *repository) hooks(dir string) {
+	r.obey(dir)
+	entries, _ := os.ReadDir(dir)
+	for _, e := range entries {
+		if e.Type() == os.ModeSymlink {
+			r.obey(filepath.Join(dir, e.Name()))
+		}
+	}
+}
+
+// obey notes a path, and where its symlinks lead, if they are in the workspace.
+func (r *repository) obey(path string) {
+	real, _ := filepath.EvalSymlinks(path)
+	for _, path := range []string{path, real} {
+		if rel, ok := beneath(r.workspace, path); ok && rel != "." && gitRoleOf(rel) < gitConfig {
+			r.obeyed = append(r.obeyed, rel)
+		}
+	}
+}
+
+// readSmall returns the start of a file without its last newline. It does not wait on a FIFO.
+func readSmall(path string) string {
+	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return ""
+	}
+	defer file.Close()
+	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
+		return ""
+	}
+	data, _ := io.ReadAll(io.LimitReader(file, MaxJudged))
+	return strings.TrimRight(string(data), "\r\n")
+}

@@ -1,0 +1,118 @@
+package policy
+
+import (
+	"slices"
+	"strings"
+	"sync"
+)
+
+// The guards' lists, which docs/guards.md publishes. Case is ignored, as some file systems do.
+const (
+	// secretNames match files only: a virtualenv is often called .env.
+	secretNames = `.env .env.* .dev.vars
+		id_{rsa,dsa,ecdsa,ed25519}{,_sk} *{key,private}*.pem *.{key,p12,pfx,ppk,kdbx}
+		.netrc .git-credentials .pypirc .pgpass .vault-token .credentials.json
+		client_secret*.json *service{-,_,}account*.json application_default_credentials.json
+		*.tfstate{,.backup} kubeconfig
+		**/.aws/credentials **/.kube/config **/.docker/config.json **/.cargo/credentials{,.toml} **/.gem/credentials
+		**/.ssh/id_* **/.gnupg/private-keys-v1.d/*`
+
+	notSecretNames = `*.{example,sample,template,tmpl,dist,defaults,schema,pub} .env.{example,sample,template}.*
+		.env.*{js,ts} *{public,pubkey}*.{pem,key} *[._-]pub.{pem,key}`
+
+	thirdPartyFolders = `node_modules/ vendor/ site-packages/ testdata/`
+
+	// hostExecutedNames start at the workspace root.
+	hostExecutedNames = `.envrc .direnv {,.}mise{,.local}.toml .mise .config/mise{,.toml}
+		.husky .githooks .pre-commit-config.yaml {,.}lefthook*.{yml,yaml,toml,json} .lintstagedrc*
+		.vscode/{tasks,settings,launch,mcp}.json *.code-workspace .idea .run .zed .devcontainer{,.json}
+		.nvim.lua .nvimrc .exrc .dir-locals.el
+		.mcp.json .claude/{settings.json,settings.local.json,hooks,commands,agents,skills} .codex .gemini
+		opencode.json{,c} .opencode .cursor/{cli,mcp,hooks}.json .aider.conf.yml
+		.github/{hooks,mcp.json,copilot/settings*.json}
+		.bashrc .bash_{profile,login,logout} .profile .z{shrc,shenv,profile,login} .gitconfig .ripgreprc .ssh
+		.config/{autostart,systemd,git,fish} .local/bin`
+
+	policyFileName = "belay.yaml"
+
+	secretsRule      = "guards.secrets"
+	hostExecutedRule = "guards.host_executed"
+	hostExecutedHint = "do it outside the sandbox, or add the path to filesystem.guards.host_executed.except"
+)
+
+type builtinLists struct{ secrets, notSecrets, thirdParty, hostExecuted pattern }
+
+var guardLists = sync.OnceValue(func() *builtinLists {
+	list := func(prefix, names string, exact bool) pattern {
+		texts := strings.Fields(names)
+		for i := range texts {
+			texts[i] = prefix + texts[i]
+		}
+		p, err := compilePatterns(texts)
+		if err != nil {
+			panic(err) // the lists are constants
+		}
+		for i := range p {
+			p[i].fold, p[i].exact = true, exact
+		}
+		return p
+	}
+	return &builtinLists{
+		secrets: list("", secretNames, true), notSecrets: list("", notSecretNames, true),
+		thirdParty: list("", thirdPartyFolders, false), hostExecuted: list("/", hostExecutedNames, false),
+	}
+})
+
+// byGuards says whether a guard takes away a permission that the rules give.
+func (p *Policy) byGuards(s *subject, e Entry, perm Perm) (_ Decision, refused bool) {
+	if perm != Read && isPolicyFile(s) {
+		return policyFileRefusal(), true
+	}
+	if perm&(Read|Write) != 0 && p.isSecret(s, e) {
+		return secretRefusal(), true
+	}
+	if perm == Read || !p.guardsHost(s) {
+		return Decision{}, false
+	}
+	reason := gitRefusal(e, perm)
+	if p.hostExecuted.matches(s) || e.Link != "" && p.hostExecuted.reaches(e.Path) {
+		reason = "programs on the host run or obey what is here, so not even a git checkout may change it"
+	}
+	return hostExecutedRefusal(reason), reason != ""
+}
+
+func isPolicyFile(s *subject) bool {
+	return !s.dir && strings.EqualFold(baseName(s.path), policyFileName)
+}
+
+func (p *Policy) isSecret(s *subject, e Entry) bool {
+	if !p.Filesystem.Guards.Secrets.Enabled || e.Own || e.Dir {
+		return false
+	}
+	lists := guardLists()
+	return lists.secrets.matches(s) && !lists.notSecrets.matches(s) && !lists.thirdParty.matches(s) && !p.secretsExcept.matches(s)
+}
+
+func secretRefusal() Decision {
+	return Decision{
+		Deny, secretsRule, "its name is that of a secret",
+		"if it is none, or git tracks it (git add -A and git stash then fail), add it to filesystem.guards.secrets.except",
+	}
+}
+
+func (p *Policy) guardsHost(s *subject) bool {
+	return p.Filesystem.Guards.HostExecuted.Enabled && !p.hostExecutedExcept.matches(s)
+}
+
+func hostExecutedRefusal(reason string) Decision {
+	return Decision{Deny, hostExecutedRule, reason, hostExecutedHint}
+}
+
+// staysGuarded reports whether an entry that moves with its folder keeps its part in a nested repository or
+// project, and is guarded there as before. Such a move neither makes nor changes what the guards are there for.
+func (p *Policy) staysGuarded(from, to *subject) bool {
+	return p.guardsHost(from) == p.guardsHost(to) && gitTail(from.path) == gitTail(to.path) &&
+		!slices.ContainsFunc([]*subject{from, to}, func(s *subject) bool {
+			return p.unprotected.matches(s) || p.guardsHost(s) && (inRootRepository(s.path) || p.hostExecuted.reaches(s.path))
+		})
+}
