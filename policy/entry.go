@@ -59,10 +59,8 @@ func (d *decoder) hostRule(n *yaml.Node, r *HostRule, k key, seen map[string]*ya
 		}
 		r.Domain, r.CIDR, r.Ports = short.Domain, short.CIDR, append(r.Ports, short.Ports...)
 	}
-	for _, name := range []string{"private", "methods", "paths"} {
-		if k.name == "blocked" && seen[name] != nil {
-			d.fail(seen[name], "remove it; to limit a host, put methods or paths on its entry in network.allowed", "%s has no meaning in network.blocked", name)
-		}
+	if k.name == "blocked" && seen["private"] != nil {
+		d.fail(seen["private"], "remove it", "private has no meaning in network.blocked")
 	}
 }
 
@@ -109,7 +107,7 @@ func parseDestination(s string) (r HostRule, err error) {
 	return r, nil
 }
 
-// checkHost normalises a "host" (a name, a wildcard or an address) or a "hostname" (only a name).
+// checkHost normalises a "host" (whatever parseDestination reads) or a "hostname" (only a name).
 func checkHost(kind, s string) (string, error) {
 	r, err := parseDestination(s)
 	switch {
@@ -117,8 +115,6 @@ func checkHost(kind, s string) (string, error) {
 		return "", err
 	case kind == "hostname":
 		return r.Domain, need(r.Ports == nil && r.Domain != "" && r.Domain[0] != '*', "write one name, such as db.test")
-	case r.CIDR.IsSingleIP():
-		r.Domain = r.CIDR.Addr().String()
 	}
-	return r.Domain, need(r.Ports == nil && r.Domain != "", "write a host without a port, such as api.github.com")
+	return shortForm(r), nil
 }

@@ -26,8 +26,5 @@ func (p *Policy) Live(next *Policy) (*Policy, error) {
 			l.of(&s).Set(l.of(&p.Settings))
 		}
 	}
-	// Compiling writes to these, and next may be in use.
-	s.Network.Allowed, s.Network.Blocked = slices.Clone(s.Network.Allowed), slices.Clone(s.Network.Blocked)
-	s.Commands.Rules = slices.Clone(s.Commands.Rules)
 	return compile(s, next.loaded)
 }

@@ -131,10 +131,10 @@ func (d *decoder) checkText(kind, raw string) (string, error) {
 		if !strings.HasPrefix(s, "/") || strings.ContainsAny(s, " #") {
 			return "", errors.New(`write a path that starts with a slash, such as "/repos/acme/**"`)
 		}
-		_, err := compilePattern(s)
+		_, err := compileURLPath(s)
 		return s, err
 	case "glob", "program", "flag", "variables":
-		return s, checkGlob(kind, s)
+		return s, checkWord(kind, s)
 	case "absolute":
 		return path.Clean(s), need(path.IsAbs(s) && path.Clean(s) != "/", "write an absolute path other than /, such as /workspace")
 	case "folder":
@@ -175,7 +175,7 @@ func (d *decoder) checkText(kind, raw string) (string, error) {
 	panic("policy: unknown check " + kind)
 }
 
-func checkGlob(kind, s string) error {
+func checkWord(kind, s string) error {
 	switch {
 	case kind == "program" && strings.ContainsAny(s, "/ \t"):
 		return errors.New("write one program's base name, such as git; its arguments go in args and flags")

@@ -7,7 +7,41 @@ import (
 
 // Warnings returns what is valid but cannot be what was meant.
 func (p *Policy) Warnings() []Problem {
-	warnings := p.shadowed()
+	var warnings []Problem
+	for _, s := range p.shadowed() {
+		if s.rule.File == s.by.File {
+			warnings = append(warnings, problemf(s.rule, "move it up, since the first match wins", "this rule never matches, because the one on line %d comes first", s.by.Line))
+		} else if !isPreset(s.rule) {
+			warnings = append(warnings, problemf(s.rule, "change or remove one of the two", "this rule never matches, because the one at %s comes first", s.by))
+		}
+	}
+	for _, r := range p.Network.Allowed {
+		for _, b := range p.Network.Blocked {
+			inRange := r.CIDR.IsValid() && b.CIDR.Bits() > 0 && b.CIDR.Bits() <= r.CIDR.Bits() && b.CIDR.Contains(r.CIDR.Addr())
+			if (inRange || r.Domain != "" && domainCovers(b.Domain, r.Domain)) && b.Ports == nil && !b.judgesRequests() && !isPreset(r.Origin) {
+				warnings = append(warnings, problemf(r.Origin, "narrow the blocked entry, or remove this one", "this entry allows nothing, because %s blocks it", b.Origin))
+				break
+			}
+		}
+	}
+	if p.Commands.Gate == GateOff && (len(p.Commands.Rules) > 0 || p.Commands.Default != Allow) {
+		warnings = append(warnings, problemf(p.origins[setting{path: "commands.gate"}], "set it to exec", "no command is judged, because commands.gate is off"))
+	}
+	return warnings
+}
+
+// isPreset reports whether something comes from a preset, which the layers above are meant to override.
+func isPreset(o Origin) bool { return strings.HasPrefix(o.File, "preset ") }
+
+// Uploads returns a warning for each allowed entry through which data can go to a stranger's account.
+func (p *Policy) Uploads() []Problem {
+	var warnings []Problem
+	for _, r := range p.Network.Allowed {
+		if _, barred := p.barred(Host{Name: r.Domain}, 443); !barred && acceptsUploads(r) {
+			warnings = append(warnings, problemf(r.Origin, "if downloads are enough, add methods: [GET, HEAD]; or limit it with paths",
+				"anyone can upload to %s, so data can leave through it", r.Domain))
+		}
+	}
 	return warnings
 }
 
