@@ -1,0 +1,87 @@
+package rootfs
+
+import (
+	"io/fs"
+	"os"
+	"slices"
+
+	"github.com/belay-sandbox/belay/internal/hint"
+	"github.com/belay-sandbox/belay/internal/hostexec"
+	"github.com/belay-sandbox/belay/internal/jail"
+	"github.com/belay-sandbox/belay/policy"
+)
+
+// Grant adds the policy's mounts, sockets and devices. None may lead into or through one of the closed folders,
+// and none that is writable may hold one of the kept paths.
+func (p *Plan) Grant(f policy.Filesystem, closed hostexec.Writable, kept []string) error {
+	kinds := map[policy.Access]jail.Kind{
+		policy.AccessRO: jail.ReadOnly, policy.AccessRW: jail.Writable, policy.AccessOverlay: jail.Overlay,
+	}
+	// Reversed, so that of two for one path the upper layer's is on top.
+	for _, m := range slices.Backward(f.Mounts) {
+		if m.Access == policy.AccessTmpfs {
+			if closed.Holds(m.Path) || m.Path == "/" {
+				return errClosed("filesystem.mounts", m.Path)
+			}
+			p.add(jail.Mount{Kind: jail.Tmpfs, Target: m.Path, Size: p.config.TmpSize})
+			continue
+		}
+		real, err := p.grant("filesystem.mounts", m.Path, kinds[m.Access], closed)
+		if err != nil {
+			return err
+		}
+		for _, path := range kept {
+			if m.Access == policy.AccessRW && hostexec.Within(path, real) {
+				return hint.Errorf("name a narrower folder, or use access: overlay",
+					"filesystem.mounts: %s cannot be writable, as the sandbox could then change %s", m.Path, path)
+			}
+		}
+	}
+	for _, path := range f.Sockets {
+		if info, err := os.Stat(path); err == nil && info.Mode().Type() != fs.ModeSocket {
+			return hint.Errorf("name the socket itself; other files go in filesystem.mounts", "filesystem.sockets: %s is not a socket", path)
+		}
+		if _, err := p.grant("filesystem.sockets", path, jail.Device, closed); err != nil {
+			return err
+		}
+	}
+	for _, path := range f.Devices {
+		real, err := p.grant("filesystem.devices", path, jail.Device, closed)
+		if err != nil {
+			return err
+		}
+		if real == "/dev" || !hostexec.Within(real, "/dev") {
+			return hint.Errorf("name a device or a folder of them, such as /dev/dri", "filesystem.devices: %s is not beneath /dev", path)
+		}
+	}
+	return nil
+}
+
+func (p *Plan) grant(key, path string, kind jail.Kind, closed hostexec.Writable) (string, error) {
+	if _, err := os.Stat(path); err != nil {
+		return "", hint.Errorf("make it, or take it out of the policy", "%s: %w", key, err)
+	}
+	real, ok := closed.Resolve(path)
+	if !ok || real == "/" || hostexec.Within(real, "/proc") {
+		return "", errClosed(key, path)
+	}
+	// Inside a writable mount, an earlier sandbox may have swapped a folder for a link to anywhere.
+	if _, ok := p.config.Writable.Resolve(path); !ok && real != path && !p.isWritableRoot(path, real) {
+		return "", hint.Errorf("name the place that it leads to", "%s: %s leads through a symlink that a sandbox could have made", key, path)
+	}
+	p.add(jail.Mount{Kind: kind, Source: real, Target: real, Size: p.config.TmpSize})
+	p.alias(path, real)
+	return real, nil
+}
+
+// isWritableRoot reports whether the only writable folder on the way to real is real itself.
+func (p *Plan) isWritableRoot(path, real string) bool {
+	others := slices.DeleteFunc(slices.Clone(p.config.Writable), func(dir string) bool { return dir == real })
+	_, ok := others.Resolve(path)
+	return ok
+}
+
+func errClosed(key, path string) error {
+	return hint.Errorf("the workspace is there already; for native speed in a part of it, see filesystem.unprotected",
+		"%s: %s would expose the workspace, belay's state, /proc or the whole host", key, path)
+}
