@@ -52,7 +52,7 @@ func (d *decoder) scalar(n *yaml.Node, v reflect.Value, k key) {
 	case *Rate:
 		*p, err = parseRate(s)
 	case *time.Duration:
-		if *p, err = parseDuration(s); err == nil && *p == 0 && k.tag.Get("check") == "positive" {
+		if *p, err = ParseDuration(s); err == nil && *p == 0 && k.tag.Get("check") == "positive" {
 			err = errors.New("write a duration above zero, such as 2m")
 		}
 	case *Home:

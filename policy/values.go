@@ -115,7 +115,8 @@ func timeUnit(name string) time.Duration {
 	return 0
 }
 
-func parseDuration(s string) (time.Duration, error) {
+// ParseDuration reads a duration as a policy writes it, such as 1h30m or 7d.
+func ParseDuration(s string) (time.Duration, error) {
 	if s == "0" {
 		return 0, nil
 	}
@@ -167,7 +168,7 @@ func parseRate(s string) (Rate, error) {
 		per = "1" + per
 	}
 	n, err := strconv.Atoi(count)
-	d, _ := parseDuration(per) // zero if it is none
+	d, _ := ParseDuration(per) // zero if it is none
 	if err != nil || n <= 0 || d == 0 {
 		return Rate{}, errors.New("write a rate such as 600/m or 10/s")
 	}
