@@ -46,7 +46,7 @@ func NewScanner(detect []string, patterns []Pattern, secrets []string) (*Scanner
 	for _, name := range detect {
 		switch name {
 		case "api_key":
-			sc.detectors = append(sc.detectors, prefixedKeys, assignedKeys)
+			sc.detectors = append(sc.detectors, apiKeys())
 		case "private_key":
 			sc.detectors = append(sc.detectors, privateKeys)
 		case "email":
@@ -62,7 +62,7 @@ func NewScanner(detect []string, patterns []Pattern, secrets []string) (*Scanner
 		}
 	}
 	if numbers != (numberKinds{}) {
-		sc.detectors = append(sc.detectors, numbers.find)
+		sc.detectors = append(sc.detectors, numbers.detector())
 	}
 	for _, secret := range secrets {
 		if len(secret) >= minSecret {
@@ -150,6 +150,38 @@ func span(s string, i int, in func(byte) bool) int {
 		i++
 	}
 	return i
+}
+
+// A byteSet has a bit for each ASCII byte in it.
+type byteSet [4]uint64
+
+func setOf(in func(byte) bool) (set byteSet) {
+	for c := range byte(128) {
+		if in(c) {
+			set[c/64] |= 1 << (c % 64)
+		}
+	}
+	return set
+}
+
+func (set *byteSet) has(c byte) bool { return set[c/64]>>(c%64)&1 != 0 }
+
+// nextRun returns the first run of at least length bytes of the set in s[from:], or an empty one.
+// It looks at the far end of each window first, and so skips most text unread.
+func (set *byteSet) nextRun(s string, from, length int) (start, end int) {
+	for start = from; start+length <= len(s); {
+		i := start + length - 1
+		for i >= start && set.has(s[i]) {
+			i--
+		}
+		if i < start {
+			for end = start + length; end < len(s) && set.has(s[end]); end++ {
+			}
+			return start, end
+		}
+		start = i + 1
+	}
+	return len(s), len(s)
 }
 
 // isEscape reports whether s[i] is the letter of a \n, \r or \t. Agents read source code and JSON files,

@@ -33,36 +33,31 @@ func keyShape(s string) (prefix, rest int, class func(byte) bool) {
 	return prefix, rest, class
 }
 
-// prefixedKeys finds the keys that vendors mark with a prefix, and JSON web tokens.
-func prefixedKeys(found []Match, s string) []Match {
-	// A key is a long run of key bytes. Looking at the far end of each window first skips most text unread.
-	for i := 0; i+minKey <= len(s); {
-		j := i + minKey - 1
-		for j >= i && isDotted(s[j]) {
-			j--
-		}
-		if j >= i {
-			i = j + 1
-			continue
-		}
-		end := span(s, i+minKey, isDotted)
-		for ; i+minKey <= end; i++ {
-			if !startsWord(s, i) {
-				continue
-			}
-			if n, ok := keyAt(s[i:end]); ok {
+// apiKeys returns the detector of keys, which it knows by a vendor's prefix or by what they are called.
+func apiKeys() detector {
+	keyBytes := setOf(func(c byte) bool { return isDotted(c) || c == '+' || c == '/' })
+	return func(found []Match, s string) []Match {
+		for i, end := keyBytes.nextRun(s, 0, minKey); i < end; i, end = keyBytes.nextRun(s, end, minKey) {
+			if n := namedKeyAt(s, i); n > 0 {
 				found = append(found, Match{i, i + n, "api_key"})
-				i += n
-			} else if n > 256 {
-				i += n // a long near miss is not read again from each word in it
+			}
+			for ; i+minKey <= end; i++ {
+				if !startsWord(s, i) {
+					continue
+				}
+				if n, ok := keyAt(s[i:end]); ok {
+					found = append(found, Match{i, i + n, "api_key"})
+					i += n
+				} else if n > 256 {
+					i += n // a long near miss is not read again from each word in it
+				}
 			}
 		}
-		i = end
+		return found
 	}
-	return found
 }
 
-// keyAt reports whether s starts with a key, and how much of s it took to tell.
+// keyAt reports whether s starts with a prefixed key or a JSON web token, and how much of s it took to tell.
 func keyAt(s string) (n int, ok bool) {
 	if strings.HasPrefix(s, "eyJ") {
 		if n = span(s, 0, isKey); !strings.HasPrefix(s[n:], ".eyJ") {
@@ -97,32 +92,22 @@ func isWords(s string) bool {
 	return !upper || !lower
 }
 
-// assignedKeys finds keys with no prefix by what they are called: API_KEY=..., "client_secret": "...", Bearer ...
-func assignedKeys(found []Match, s string) []Match {
-	isGap := func(c byte) bool { return c == ' ' || c == '"' || c == '\'' || c == '\\' || c == '\t' }
-	for _, mark := range []string{"=", ":", "Bearer "} {
-		for i := index(s, mark, 0); i >= 0; i = index(s, mark, i+1) {
-			nameEnd := i
-			for isGap(at(s, nameEnd-1)) || mark == "=" && nameEnd == i && at(s, i-1) == ':' {
-				nameEnd--
-			}
-			if len(mark) == 1 && !namesKey(s[:nameEnd]) {
-				continue
-			}
-			start := span(s, i+len(mark), isGap)
-			end := span(s, start, func(c byte) bool { return isKey(c) || c == '+' || c == '/' })
-			if end-start >= minKey && at(s, end) != '(' && isRandom(s[start:end]) {
-				found = append(found, Match{start, span(s, end, func(c byte) bool { return c == '=' }), "api_key"})
-			}
-		}
+// namedKeyAt returns the length of the value at s[i] after API_KEY=, "client_secret": or Bearer, or else 0.
+func namedKeyAt(s string, i int) int {
+	const gap = " \t\"'\\"
+	before := strings.TrimRight(s[:i], gap)
+	name := strings.TrimRight(before, ":=")
+	if !strings.HasSuffix(before, "Bearer") && (len(name) == len(before) || !namesKey(strings.TrimRight(name, gap))) {
+		return 0
 	}
-	return found
+	end := span(s, i, func(c byte) bool { return isKey(c) || c == '+' || c == '/' })
+	if end-i < minKey || at(s, end) == '(' || !isRandom(s[i:end]) {
+		return 0
+	}
+	return span(s, end, func(c byte) bool { return c == '=' }) - i
 }
 
 func namesKey(before string) bool {
-	if c := at(before, len(before)-1) | 0x20; c != 'y' && c != 't' && c != 'n' {
-		return false
-	}
 	for _, name := range []string{
 		"apikey", "api_key", "api-key", "secret", "secretkey", "secret_key", "accesskey", "access_key", "token",
 	} {

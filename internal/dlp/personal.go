@@ -40,19 +40,25 @@ func isMailDomain(domain string) bool {
 // numberKinds are the detectors that share one pass over the digits.
 type numberKinds struct{ phone, card, ssn bool }
 
-func (k numberKinds) find(found []Match, s string) []Match {
-	for i := 0; i < len(s); i++ {
-		if !isDigit(s[i]) {
-			continue
+func (k numberKinds) detector() detector {
+	const shortest = len("ddd-dd-dddd")
+	numberBytes := setOf(func(c byte) bool { return isDigit(c) || strings.IndexByte(" .-()", c) >= 0 })
+	return func(found []Match, s string) []Match {
+		for i, end := numberBytes.nextRun(s, 0, shortest); i < end; i, end = numberBytes.nextRun(s, end, shortest) {
+			for ; i+shortest <= end; i++ {
+				if !isDigit(s[i]) {
+					continue
+				}
+				if m, ok := k.numberAt(s, i); ok {
+					found = append(found, m)
+					i = m.End
+				} else {
+					i = span(s, i, isDigit)
+				}
+			}
 		}
-		if m, ok := k.numberAt(s, i); ok {
-			found = append(found, m)
-			i = m.End
-		} else {
-			i = span(s, i, isAlnum)
-		}
+		return found
 	}
-	return found
 }
 
 // numberAt judges the number whose first digit is s[i].
