@@ -1,0 +1,207 @@
+package fusefs
+
+import (
+	"encoding/binary"
+	"errors"
+	"os"
+	"runtime"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+)
+
+// A device carries requests from /dev/fuse to go-fuse's protocol server, and replies and notifications back.
+//
+// go-fuse's own loop keeps several threads waiting, and the kernel wakes them in turn: each request pays for a
+// wake-up and runs with cold caches, which doubles the cost of a small one. Here one worker takes all that it
+// can, and others join only while it is held up or requests are queueing.
+type device struct {
+	fd       int
+	file     *os.File
+	conn     syscall.RawConn // keeps fd open during a notification
+	protocol *fuse.ProtocolServer
+
+	users           atomic.Int32 // goroutines that need fd
+	active, waiting atomic.Int32 // workers that are not resting; of those, the one waiting for a request
+	taken           atomic.Uint64
+	watching        atomic.Bool
+	summons         chan struct{}
+	crew            int32 // how many may be active merely because requests are queueing
+}
+
+const (
+	// transferSize holds the largest request or reply.
+	transferSize = maxTransfer + 4096
+
+	// A program that has just had a reply usually asks again sooner than a thread can sleep and be woken.
+	spinTime   = 40 * time.Microsecond
+	maxBackoff = 128 // requests to go without spinning, when it has not been paying
+
+	stallTime = time.Millisecond
+	restTime  = time.Second
+)
+
+func newDevice(fd int, protocol *fuse.ProtocolServer) *device {
+	d := &device{
+		fd: fd, file: os.NewFile(uintptr(fd), "/dev/fuse"), protocol: protocol,
+		summons: make(chan struct{}), crew: int32(min(runtime.GOMAXPROCS(0)/2, 8)),
+	}
+	d.conn, _ = d.file.SyscallConn() // fails only for a nil file
+	return d
+}
+
+// summon adds an active worker.
+func (d *device) summon() error {
+	d.active.Add(1)
+	select {
+	case d.summons <- struct{}{}:
+		return nil
+	default:
+	}
+	// Outside Go's heap, only the pages in use cost memory, however many requests are held up.
+	buf, err := unix.Mmap(-1, 0, 2*transferSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		d.active.Add(-1)
+		return err
+	}
+	d.users.Add(1)
+	go func() {
+		defer d.leave()
+		for d.work(buf[:transferSize], buf[transferSize:]) && d.rest() {
+		}
+		_ = unix.Munmap(buf)
+	}()
+	return nil
+}
+
+func (d *device) leave() {
+	if d.users.Add(-1) == 0 {
+		d.file.Close()
+	}
+}
+
+// relieve is called by a request that is about to wait, so that the next need not wait for watch to notice.
+func (d *device) relieve() {
+	if d.waiting.Load() == 0 {
+		_ = d.summon() // watch tries again
+	}
+}
+
+// work serves requests until another worker is free to, and reports whether the mount is still there.
+func (d *device) work(request, reply []byte) bool {
+	defer d.active.Add(-1)
+	in, out := [][]byte{nil}, [][]byte{reply}
+	var spinner spinner
+	for d.waiting.CompareAndSwap(0, 1) {
+		if d.crew > 0 {
+			spinner.wait(d.pending)
+		}
+		size, err := unix.Read(d.fd, request)
+		d.waiting.Store(0)
+		if errors.Is(err, unix.EINTR) || errors.Is(err, unix.ENOENT) {
+			continue
+		} else if err != nil {
+			return false
+		}
+		d.taken.Add(1)
+		if !d.watching.Swap(true) {
+			d.users.Add(1)
+			go d.watch()
+		}
+		if d.active.Load() < d.crew && d.pending() {
+			_ = d.summon() // the queue only moves more slowly without
+		}
+		in[0] = request[:size]
+		if size, _ = d.protocol.HandleRequest(in, out); size > 0 {
+			_, _ = unix.Write(d.fd, reply[:size]) // fails if the kernel has given up on the request
+		}
+	}
+	return true
+}
+
+func (d *device) rest() (summoned bool) {
+	select {
+	case <-d.summons:
+		return true
+	case <-time.After(restTime):
+		return false
+	}
+}
+
+func (d *device) pending() bool {
+	ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(d.fd), Events: unix.POLLIN}}, 0)
+	return ready > 0
+}
+
+// watch summons a worker whenever all are held up: by a person, a lock, the disk, or a notification that needs
+// another request answered first. It ends when the mount falls idle.
+func (d *device) watch() {
+	defer d.leave()
+	for {
+		before := d.taken.Load()
+		time.Sleep(stallTime)
+		switch {
+		case d.taken.Load() != before:
+		case d.waiting.Load() == 0 && d.active.Load() > 0:
+			_ = d.summon() // tried again in the next round
+		default:
+			d.watching.Store(false)
+			if d.taken.Load() == before || d.watching.Swap(true) {
+				return
+			}
+		}
+	}
+}
+
+// A spinner waits briefly without sleeping, and less and less often while that fails, as on a busy machine.
+type spinner struct{ skip, backoff int }
+
+func (s *spinner) wait(ready func() bool) {
+	if s.skip > 0 {
+		s.skip--
+		return
+	}
+	if ready() {
+		return
+	}
+	for start := time.Now(); time.Since(start) < spinTime; {
+		if ready() {
+			s.backoff /= 2
+			return
+		}
+	}
+	s.skip, s.backoff = s.backoff, min(2*s.backoff+1, maxBackoff)
+}
+
+// invalidate drops a node's attributes and, unless offset is negative, its content from there on, or length bytes.
+func (d *device) invalidate(node uint64, offset, length int64) error {
+	return d.notify(-fuse.NOTIFY_INVAL_INODE, nil, node, uint64(offset), uint64(length))
+}
+
+// expire drops a name.
+func (d *device) expire(parent uint64, base string) error {
+	return d.notify(-fuse.NOTIFY_INVAL_ENTRY, []byte(base+"\x00"), parent, uint64(len(base)))
+}
+
+// store caches the start of a file.
+func (d *device) store(node uint64, content []byte) error {
+	return d.notify(-fuse.NOTIFY_STORE_CACHE, content, node, 0, uint64(len(content)))
+}
+
+// notify sends a struct fuse_out_header, the fields and the data. A 32-bit field with its padding counts as one
+// of 64 bits, which is right on a little-endian machine.
+func (d *device) notify(code uint32, data []byte, fields ...uint64) (err error) {
+	order := binary.LittleEndian
+	header := order.AppendUint32(make([]byte, 0, 40), uint32(16+8*len(fields)+len(data)))
+	header = order.AppendUint64(order.AppendUint32(header, code), 0)
+	for _, field := range fields {
+		header = order.AppendUint64(header, field)
+	}
+	if closed := d.conn.Control(func(fd uintptr) { _, err = unix.Writev(int(fd), [][]byte{header, data}) }); closed != nil {
+		return closed
+	}
+	return err
+}

@@ -1,0 +1,267 @@
+package fusefs
+
+import (
+	"bufio"
+	"encoding/binary"
+	"fmt"
+	"os"
+	"os/exec"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/belay-sandbox/belay/internal/testenv"
+)
+
+func hostEditFiles() map[string]string {
+	return map[string]string{"d/edited": "old", "d/saved": "old", "d/deleted": "old", "d/open": "old", "moved/f": "old"}
+}
+
+// checkHostEdits fills the kernel's caches, edits on the host inside around, and waits for each edit to show.
+func checkHostEdits(m *mount, around func(edit func())) {
+	m.sh("ln -s old d/link; ls -lR; cat d/link d/new d/edited d/saved d/deleted moved/f || true")
+	open := m.open(m.in("d/open"), os.O_RDONLY)
+	readOpen := func() string {
+		buf := make([]byte, 16)
+		size, _ := open.ReadAt(buf, 0)
+		return string(buf[:size])
+	}
+	equal(m.t, "open file", readOpen(), "old")
+	around(func() {
+		m.sh("cd " + m.host + `; printf new > d/edited; printf new > d/tmp; mv d/tmp d/saved; rm d/deleted d/link
+			printf new > d/new; printf er >> d/open; ln -s new d/link; mv moved d/moved; chmod 700 d`)
+	})
+	for path, want := range map[string]string{
+		"d/edited": "new", "d/saved": "new", "d/new": "new", "d/link": "new", "d/moved/f": "old",
+		"d/deleted": unix.ENOENT.Error(), "moved/f": unix.ENOENT.Error(),
+	} {
+		m.eventually(path, want)
+	}
+	testenv.Eventually(m.t, "the listing, the mode and the open file follow", func() bool {
+		info, err := os.Stat(m.in("d"))
+		return err == nil && info.Mode().Perm() == 0o700 && namesIn(m.in("d")) == namesIn(m.out("d")) && readOpen() == "older"
+	})
+}
+
+func TestHostEditsShowInside(t *testing.T) {
+	checkHostEdits(newMount(t, setup{}, hostEditFiles()), func(edit func()) { edit() })
+}
+
+func TestHostEditsShowPastTheWatchersLimits(t *testing.T) {
+	checkHostEdits(newMount(t, setup{NoWatch: true}, hostEditFiles()), func(edit func()) { edit() })
+}
+
+func TestHostEditsShowAfterTheQueueOverflows(t *testing.T) {
+	queue, err := strconv.Atoi(strings.TrimSpace(contentOf("/proc/sys/fs/fanotify/max_queued_events")))
+	if err != nil || queue > 100_000 {
+		t.Skip("needs fanotify with a queue of the usual size")
+	}
+	m := newMount(t, setup{}, hostEditFiles())
+	checkHostEdits(m, func(edit func()) {
+		m.must(m.server.Process.Signal(unix.SIGSTOP))
+		for i := range queue/2 + 500 {
+			name := m.out(fmt.Sprint("noise", i))
+			m.must(stricter(os.Link(m.out("moved/f"), name), os.Rename(name, name+"x"), os.Remove(name+"x")))
+		}
+		// The script must not touch the mount, whose server is stopped.
+		dir := m.dir
+		m.dir = m.host
+		edit()
+		m.dir = dir
+		m.must(m.server.Process.Signal(unix.SIGCONT))
+	})
+}
+
+func TestTimeOfAFolderThatWasOnlyStatedFollowsTheHost(t *testing.T) {
+	m := newMount(t, setup{}, map[string]string{"d/f": ""})
+	m.must(os.Chtimes(m.out("d"), time.Time{}, time.Unix(1000, 0)))
+	modified := func() int64 {
+		info, err := os.Stat(m.in("d"))
+		m.must(err)
+		return info.ModTime().Unix()
+	}
+	equal(t, "before", modified(), 1000)
+	m.must(write(m.out("d/g"), ""))
+	testenv.Eventually(t, "the time changes", func() bool { return modified() != 1000 })
+}
+
+func TestHostWriteThroughAMappingShowsOnceClosed(t *testing.T) {
+	m := newMount(t, setup{}, map[string]string{"f": "old"})
+	file := m.open(m.out("f"), os.O_RDWR)
+	data, err := unix.Mmap(int(file.Fd()), 0, 3, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	m.must(err)
+	data[0] = 'o'
+	equal(t, "cached", contentOf(m.in("f")), "old")
+	copy(data, "new")
+	m.must(stricter(unix.Munmap(data), file.Close()))
+	m.eventually("f", "new")
+}
+
+func TestOpenFolderFollowsARenameOnTheHostButNotOutOfTheRoot(t *testing.T) {
+	m := newMount(t, setup{}, map[string]string{"a/f": "x"})
+	dir := int(m.open(m.in("a"), os.O_RDONLY).Fd())
+	m.must(os.Rename(m.out("a"), m.out("b")))
+	m.eventually("b/f", "x")
+	m.must(unix.Mkdirat(dir, "made", 0o755))
+	equal(t, "on the host", namesIn(m.out("b")), "f made")
+
+	outside := m.out("../outside")
+	m.must(os.Rename(m.out("b"), outside))
+	m.settle()
+	if unix.Mkdirat(dir, "escaped", 0o755) == nil {
+		t.Error("made a folder outside the root")
+	}
+}
+
+func TestTwoMountsShareAFolder(t *testing.T) {
+	one := newMount(t, setup{}, map[string]string{"f": "old"})
+	two := mountFolder(t, setup{Root: one.host})
+	equal(t, "cached", two.sh("ls; cat f"), "f\nold")
+	one.sh("printf new > f; mkdir d; printf x > d/g")
+	two.eventually("f", "new")
+	two.eventually("d/g", "x")
+	two.sh("rm -r d")
+	one.eventually("d/g", unix.ENOENT.Error())
+}
+
+func tryLock(file *os.File, kind string) error {
+	if kind == "flock" {
+		return unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB)
+	}
+	return unix.FcntlFlock(file.Fd(), unix.F_SETLK, &unix.Flock_t{Type: unix.F_WRLCK})
+}
+
+func TestLocksExcludeAcrossTheMount(t *testing.T) {
+	m := newMount(t, setup{}, map[string]string{"f": ""})
+	for _, kind := range []string{"flock", "fcntl"} {
+		for _, flags := range []int{os.O_WRONLY, os.O_RDWR} {
+			inside, outside := m.open(m.in("f"), flags), m.open(m.out("f"), flags)
+			m.must(tryLock(inside, kind))
+			equal(t, kind+" on the host", errnoOf(tryLock(outside, kind)), unix.EAGAIN)
+			inside.Close()
+			testenv.Eventually(t, "closing unlocks", func() bool { return tryLock(outside, kind) == nil })
+			inside = m.open(m.in("f"), flags)
+			equal(t, kind+" inside", errnoOf(tryLock(inside, kind)), unix.EAGAIN)
+			inside.Close()
+			outside.Close()
+		}
+	}
+}
+
+func TestWaitForALockCanBeKilled(t *testing.T) {
+	m := newMount(t, setup{}, map[string]string{"f": ""})
+	m.must(tryLock(m.open(m.out("f"), os.O_RDWR), "flock"))
+	equal(t, "status", m.sh("timeout 0.2 flock f true || echo $?"), "124\n")
+}
+
+func TestCounterUnderALockLosesNoUpdate(t *testing.T) {
+	m := newMount(t, setup{}, map[string]string{"n": "0000"})
+	var wg sync.WaitGroup
+	for _, path := range []string{m.in("n"), m.in("n"), m.out("n")} {
+		file := m.open(path, os.O_RDWR)
+		wg.Go(func() {
+			lock := func(kind int16) error {
+				return unix.FcntlFlock(file.Fd(), unix.F_OFD_SETLKW, &unix.Flock_t{Type: kind})
+			}
+			for range 100 {
+				buf := make([]byte, 4)
+				locked := lock(unix.F_WRLCK)
+				_, read := file.ReadAt(buf, 0)
+				count, _ := strconv.Atoi(string(buf))
+				_, written := file.WriteAt(fmt.Appendf(nil, "%04d", count+1), 0)
+				if err := stricter(locked, read, written, lock(unix.F_UNLCK)); err != nil {
+					t.Error(err)
+				}
+			}
+		})
+	}
+	wg.Wait()
+	equal(t, "count", contentOf(m.out("n")), "0300")
+}
+
+func sqlite(path, statements string) (string, error) {
+	out, err := exec.Command("sqlite3", path, statements).CombinedOutput()
+	return strings.TrimSpace(string(out)), err
+}
+
+// holdDatabase commits one row and keeps the connection until the result is called.
+func holdDatabase(t *testing.T, path string) (release func()) {
+	cmd := exec.Command("sqlite3", path)
+	in, err := cmd.StdinPipe()
+	testenv.Must(t, err)
+	out, err := cmd.StdoutPipe()
+	testenv.Must(t, err)
+	testenv.Must(t, cmd.Start())
+	fmt.Fprintln(in, "pragma busy_timeout=30000; insert into t values (1); select 'ready';")
+	for lines := bufio.NewScanner(out); lines.Scan() && lines.Text() != "ready"; {
+	}
+	return func() {
+		in.Close()
+		testenv.Must(t, cmd.Wait())
+	}
+}
+
+func newDatabase(t *testing.T) (one, two *mount) {
+	testenv.Need(t, "sqlite3")
+	one = newMount(t, setup{}, nil)
+	_, err := sqlite(one.out("db"), "pragma journal_mode=wal; create table t (x)")
+	one.must(err)
+	return one, mountFolder(t, setup{Root: one.host})
+}
+
+func TestSecondSideOfAWALDatabaseGetsALockError(t *testing.T) {
+	one, two := newDatabase(t)
+	host := one.out("db")
+	for _, sides := range [][2]string{{host, one.in("db")}, {one.in("db"), host}, {one.in("db"), two.in("db")}} {
+		release := holdDatabase(t, sides[0])
+		if out, err := sqlite(sides[1], "insert into t values (2)"); err == nil || !strings.Contains(out, "database is locked") {
+			t.Errorf("%s while %s is open: %v, %s", sides[1], sides[0], err, out)
+		}
+		for _, path := range sides { // the same side may, and after the release so may the other
+			if out, err := sqlite(path, "pragma busy_timeout=30000; insert into t values (3)"); err != nil {
+				t.Errorf("%s: %v, %s", path, err, out)
+			}
+			release()
+			release = func() {}
+		}
+	}
+	count, _ := sqlite(host, "select count(*) from t; pragma integrity_check")
+	equal(t, "rows", count, "9\nok")
+}
+
+func TestWALDatabaseWrittenFromAllSidesLosesNoCommit(t *testing.T) {
+	one, two := newDatabase(t)
+	var wg sync.WaitGroup
+	committed := make([]int, 4)
+	for i, path := range []string{one.out("db"), one.in("db"), one.in("db"), two.in("db")} {
+		wg.Go(func() {
+			for range 25 {
+				if _, err := sqlite(path, "pragma busy_timeout=100; pragma synchronous=off; insert into t values (1)"); err == nil {
+					committed[i]++
+				}
+			}
+		})
+	}
+	wg.Wait()
+	count, _ := sqlite(one.out("db"), "select count(*) from t; pragma integrity_check")
+	equal(t, fmt.Sprint("rows after ", committed), count, fmt.Sprint(committed[0]+committed[1]+committed[2]+committed[3], "\nok"))
+}
+
+func FuzzParseEvents(f *testing.F) {
+	record := make([]byte, 56)
+	binary.NativeEndian.PutUint32(record, 56)
+	binary.NativeEndian.PutUint32(record[36:], 8)
+	copy(record[52:], "a")
+	f.Add(record)
+	f.Fuzz(func(t *testing.T, data []byte) {
+		for _, e := range parseEvents(data) {
+			if strings.Contains(e.base, "\x00") {
+				t.Errorf("name %q", e.base)
+			}
+		}
+	})
+}

@@ -1,0 +1,267 @@
+package fusefs
+
+import (
+	"slices"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/belay-sandbox/belay/policy"
+)
+
+// A node is a host inode that the kernel knows. Hard links share one, or their caches would disagree.
+// The fields that vary are guarded by fileSystem.mu.
+type node struct {
+	id     uint64
+	inode  inode
+	born   int64 // tells a reused inode number apart
+	folder *folder
+	kind   uint16 // S_IFREG and so on
+
+	own     bool // made by this session, and not changed by the host since
+	linked  bool // has been seen with more than one link
+	removed bool // lost its last name to the sandbox
+	cached  bool // the kernel may hold some of its content
+	stale   bool // and that content is out of date
+
+	held    int32 // requests or notifications that may keep the kernel's lock on it for long
+	lookups uint64
+	names   []name
+	former  string // its last path, which stays the one to judge once it has no name
+	handles []*handle
+	locks   *lockTable
+	overdue *[]string // invalidations put off while it is held
+
+	// change is held while the sandbox changes the file, so that any other difference from stamp is the host's.
+	change sync.Mutex
+	stamp  stamp
+}
+
+type inode struct{ dev, ino uint64 }
+
+type name struct {
+	parent *node
+	base   string
+}
+
+type stamp struct {
+	modified int64
+	size     uint64
+}
+
+// folder is the part of a node that only folders have.
+type folder struct {
+	children   map[string]*node
+	absent     map[string]struct{} // names that the kernel may remember as missing
+	listing    []listed
+	descriptor *descriptor
+	watch      string // its key in watcher.folders; empty if host edits go unreported
+	path       string
+	pathDate   uint64 // path is current if this equals fileSystem.moves
+}
+
+func inodeOf(st *unix.Statx_t) inode {
+	return inode{unix.Mkdev(st.Dev_major, st.Dev_minor), st.Ino}
+}
+
+func nanoseconds(t unix.StatxTimestamp) int64 { return t.Sec*1e9 + int64(t.Nsec) }
+
+func stampOf(st *unix.Statx_t) stamp { return stamp{nanoseconds(st.Mtime), st.Size} }
+
+func (n *node) is(st *unix.Statx_t) bool {
+	return n.inode == inodeOf(st) && n.kind == st.Mode&unix.S_IFMT && n.born == nanoseconds(st.Btime)
+}
+
+func (f *fileSystem) node(id uint64) *node {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.nodes[id]
+}
+
+// Forget drops references that the kernel no longer needs.
+func (f *fileSystem) Forget(id, lookups uint64) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if n := f.nodes[id]; n != nil && n != f.root {
+		n.lookups -= min(lookups, n.lookups)
+		f.collect(n)
+	}
+}
+
+// The functions below need f.mu.
+
+func (f *fileSystem) newNode(st *unix.Statx_t) *node {
+	f.lastID++
+	n := &node{id: f.lastID, inode: inodeOf(st), born: nanoseconds(st.Btime), kind: st.Mode & unix.S_IFMT, stamp: stampOf(st)}
+	if n.kind == unix.S_IFDIR {
+		n.folder = &folder{children: map[string]*node{}}
+	}
+	f.nodes[n.id], f.inodes[n.inode] = n, n
+	return n
+}
+
+// known returns the node of a host file, or nil.
+func (f *fileSystem) known(st *unix.Statx_t) *node {
+	if n := f.inodes[inodeOf(st)]; n != nil && n.is(st) {
+		return n
+	}
+	return nil
+}
+
+// collect frees a node that the kernel has forgotten, unless a verdict depends on remembering it.
+func (f *fileSystem) collect(n *node) {
+	if n.lookups > 0 || f.nodes[n.id] != n || len(n.names) > 1 || n.folder != nil && len(n.folder.children) > 0 {
+		return
+	}
+	if len(n.names) == 1 {
+		only := n.names[0]
+		if path, ok := f.pathOf(only); ok && n.own && f.ownershipMatters(path) {
+			return
+		}
+		f.detach(only)
+		defer f.collect(only.parent)
+	}
+	delete(f.nodes, n.id)
+	f.unindex(n)
+}
+
+func (f *fileSystem) ownershipMatters(path string) bool {
+	p, path := f.Gate.Policy(), f.public(path)
+	return p.File(policy.Entry{Path: path, Own: true}, policy.Read).Effect != p.File(policy.Entry{Path: path}, policy.Read).Effect
+}
+
+// unindex makes sure that no later lookup or event leads to n.
+func (f *fileSystem) unindex(n *node) {
+	if f.inodes[n.inode] == n {
+		delete(f.inodes, n.inode)
+	}
+	if n.folder != nil {
+		f.absentNames -= len(n.folder.absent)
+		n.folder.absent = nil
+		n.folder.dropDescriptor()
+		f.watcher.forget(n)
+	}
+}
+
+// attach records that a name leads to n. It refuses to put a folder inside itself, which the table could
+// otherwise come to say while it lags behind the host's renames.
+func (f *fileSystem) attach(at name, n *node) bool {
+	siblings := at.parent.folder
+	if siblings.children[at.base] == n {
+		return true
+	}
+	if n.folder != nil {
+		for above := at.parent; ; above = above.names[0].parent {
+			if above == n || n == f.root {
+				return false
+			}
+			if len(above.names) == 0 {
+				break
+			}
+		}
+		if len(n.names) > 0 {
+			f.detach(n.names[0])
+		}
+	}
+	if replaced := f.detach(at); replaced != nil {
+		f.collect(replaced)
+	}
+	siblings.children[at.base] = n
+	n.names = append(n.names, at)
+	n.former, n.removed = "", false
+	if _, ok := siblings.absent[at.base]; ok {
+		delete(siblings.absent, at.base)
+		f.absentNames--
+	}
+	return true
+}
+
+// detach records that a name is gone, and returns the node that it led to, if any.
+func (f *fileSystem) detach(at name) *node {
+	n := at.parent.folder.children[at.base]
+	if n == nil {
+		return nil
+	}
+	if len(n.names) == 1 {
+		n.former, _ = f.pathOf(at)
+	}
+	delete(at.parent.folder.children, at.base)
+	n.names = slices.DeleteFunc(n.names, func(other name) bool { return other == at })
+	if n.folder != nil {
+		f.moves++
+	}
+	return n
+}
+
+// remove is detach for a name that the sandbox deleted. The inode may live on in the trash, and if it is
+// restored it needs a new node: the kernel has marked this one dead.
+func (f *fileSystem) remove(at name) {
+	n := f.detach(at)
+	if n == nil {
+		return
+	}
+	if len(n.names) == 0 && !n.linked {
+		n.removed = true
+		f.unindex(n)
+	}
+	f.collect(n)
+}
+
+// pathOf returns the path of a name from the root. It fails if a folder above has lost its own name.
+func (f *fileSystem) pathOf(at name) (string, bool) {
+	dir, ok := f.folderPath(at.parent)
+	return join(dir, at.base), ok
+}
+
+func (f *fileSystem) folderPath(n *node) (string, bool) {
+	if n == f.root || n.folder.pathDate == f.moves {
+		return n.folder.path, true
+	}
+	if len(n.names) == 0 {
+		return n.former, false
+	}
+	path, ok := f.pathOf(n.names[0])
+	if ok {
+		n.folder.path, n.folder.pathDate = path, f.moves
+	}
+	return path, ok
+}
+
+// path returns a current path of n, or its last one and false.
+func (f *fileSystem) path(n *node) (string, bool) {
+	if n.folder != nil {
+		return f.folderPath(n)
+	}
+	last := n.former
+	for _, at := range n.names {
+		path, ok := f.pathOf(at)
+		if ok {
+			return path, true
+		}
+		last = path
+	}
+	return last, false
+}
+
+// watched reports whether a host edit of n would be heard of.
+func (n *node) watched() bool {
+	if n.folder != nil {
+		return n.folder.watch != ""
+	}
+	return !slices.ContainsFunc(n.names, func(at name) bool { return at.parent.folder.watch == "" })
+}
+
+func join(dir, base string) string {
+	if dir == "" || base == "" {
+		return dir + base
+	}
+	return dir + "/" + base
+}
+
+// public turns a path from the root into the one that the policy and the log use.
+func (f *fileSystem) public(path string) string {
+	if path = join(f.Prefix, path); path == "" {
+		return "."
+	}
+	return path
+}

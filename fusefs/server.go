@@ -1,0 +1,204 @@
+// Package fusefs serves a host folder to a sandbox over FUSE. It judges every operation by the policy, sends
+// every change through the journal, and keeps the kernel's caches true while the host edits the same files.
+//
+// It trusts the kernel and the host, and nothing that the sandbox says or has stored. The serving process must
+// never touch the mount itself.
+package fusefs
+
+import (
+	"fmt"
+	"io"
+	"log"
+	"maps"
+	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"github.com/belay-sandbox/belay/internal/gate"
+	"github.com/belay-sandbox/belay/internal/journal"
+)
+
+// Config says what to serve. Only Root and Gate are required.
+type Config struct {
+	Root    string // the host folder
+	Prefix  string // the name under which the policy and the log know Root; empty for the workspace
+	Gate    *gate.Gate
+	Journal *journal.Recorder
+
+	// Hide lists host paths that are absent inside and cannot be made, whatever the policy says. Pin lists those
+	// that have something mounted on them. Neither kind, nor a folder above one, can be moved or replaced.
+	Hide, Pin []string
+	// Freeze lists the files of other git worktrees, which can only be read.
+	Freeze []string
+
+	// AllIDs says that the sandbox's user namespace maps every uid and gid. Otherwise all files appear as the
+	// user's own, because the kernel refuses to change a file whose owner it cannot name.
+	AllIDs bool
+
+	Step func(pid uint32) uint64 // the step that a thread of the sandbox belongs to
+	Proc func() int              // a descriptor of the sandbox's /proc
+
+	// OnRead and OnWrite hear of the bytes moved, and may sleep.
+	OnRead, OnWrite func(n int)
+
+	// Touch is called with each path that the host changed. If it sets that path's mtime to TouchTime through
+	// the mount, which changes nothing, the kernel tells the file watchers inside.
+	Touch func(path string)
+}
+
+// A Server answers the requests of one mount.
+type Server struct{ fs *fileSystem }
+
+// fileSystem holds the state of a mount. Its locks nest in this order: renames, node.change, mu.
+type fileSystem struct {
+	fuse.RawFileSystem // answers ENOSYS, after which the kernel stops asking: xattrs, OPENDIR, O_TMPFILE, statx
+	Config
+	reserved reserved
+	folds    func() bool // see probeFolding
+	kernel   *device
+	owner    fuse.Owner
+	pid      int
+	watcher  *watcher
+	done     chan struct{}
+
+	// renames is held from a decision until its operation is over, for writing by whatever changes a path.
+	// So the path that was judged is the path that is used.
+	renames sync.RWMutex
+	closed  bool
+
+	mu          sync.Mutex // never held across a call that can block
+	root        *node
+	nodes       map[uint64]*node
+	inodes      map[inode]*node
+	handles     map[uint64]*handle
+	lastID      uint64
+	moves       uint64 // counts the folders that got or lost a name, to date cached paths
+	absentNames int
+	descriptors descriptorCache
+	maxHandles  int
+	retries     retries
+
+	buffers sync.Pool   // of *[bufferSize]byte
+	stopped atomic.Bool // Close has been called
+}
+
+const (
+	maxTransfer = 1 << 20
+	bufferSize  = 128 << 10
+)
+
+// Serve starts answering on device, an open /dev/fuse that is already mounted, and takes ownership of it.
+// It reads nothing of the tree.
+func Serve(device int, cfg Config) (*Server, error) {
+	return serve(device, cfg, markFolder)
+}
+
+func serve(device int, cfg Config, mark markFunc) (*Server, error) {
+	f, err := newFileSystem(cfg, mark)
+	if err != nil {
+		unix.Close(device)
+		return nil, fmt.Errorf("opening %s: %w", cfg.Root, err)
+	}
+	server := &Server{f}
+	f.kernel = newDevice(device, fuse.NewProtocolServer(f, &fuse.MountOptions{
+		Name:                     "belay",
+		MaxWrite:                 maxTransfer,
+		MaxBackground:            64,
+		EnableLocks:              true,
+		EnableSymlinkCaching:     true,
+		ExplicitDataCacheControl: true,
+		ExtraCapabilities:        fuse.CAP_ATOMIC_O_TRUNC | fuse.CAP_HANDLE_KILLPRIV_V2,
+		DisabledCapabilities:     fuse.CAP_PASSTHROUGH,
+		Logger:                   log.New(io.Discard, "", 0), // stderr belongs to the command
+		PanicHandler: func(cause any) fuse.Status {
+			cfg.Gate.Notice(fmt.Sprintf("a workspace operation failed on a bug in belay: %v", cause))
+			return fuse.EIO
+		},
+	}))
+	if err := f.kernel.summon(); err != nil {
+		f.kernel.file.Close()
+		server.Close()
+		return nil, fmt.Errorf("starting the FUSE server: %w", err)
+	}
+	f.watcher.start()
+	return server, nil
+}
+
+func newFileSystem(cfg Config, mark markFunc) (*fileSystem, error) {
+	var limit unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
+		return nil, err
+	}
+	fd, err := unix.Open(cfg.Root, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	st, err := stat(fd, "")
+	if err != nil {
+		unix.Close(fd)
+		return nil, err
+	}
+	available := int(min(limit.Cur, 1<<20))
+	f := &fileSystem{
+		RawFileSystem: fuse.NewDefaultRawFileSystem(),
+		Config:        cfg,
+		owner:         fuse.Owner{Uid: uint32(os.Getuid()), Gid: uint32(os.Getgid())},
+		done:          make(chan struct{}),
+		pid:           os.Getpid(),
+		nodes:         map[uint64]*node{},
+		inodes:        map[inode]*node{},
+		handles:       map[uint64]*handle{},
+		moves:         1,
+		descriptors:   descriptorCache{ring: make([]*node, max(1, min(available/8, 128)))},
+		// The rest is kept for the proxy, the journal and the log, which share the process.
+		maxHandles: available * 5 / 8,
+		buffers:    sync.Pool{New: func() any { return new([bufferSize]byte) }},
+	}
+	f.reserved = reserved{f.beneathRoot(cfg.Hide), f.beneathRoot(cfg.Pin), f.beneathRoot(cfg.Freeze)}
+	f.folds = sync.OnceValue(f.probeFolding)
+	f.root = f.newNode(&st)
+	f.root.lookups = 1
+	f.root.folder.descriptor = &descriptor{fd: fd, users: 1}
+	f.watcher = newWatcher(f, mark)
+	return f, nil
+}
+
+// Reload applies the gate's current policy to what the kernel has cached, open files included.
+func (s *Server) Reload() {
+	f := s.fs
+	f.mu.Lock()
+	open := slices.Collect(maps.Values(f.handles))
+	f.mu.Unlock()
+	for _, h := range open {
+		f.dropContent(h.node)
+	}
+	f.recheckAll(0)
+}
+
+// Close finishes the journal's records of open files and lets go of the host folder. Later requests fail.
+// The device is closed when the mount goes away.
+func (s *Server) Close() {
+	f := s.fs
+	if f.stopped.Swap(true) {
+		return
+	}
+	close(f.done)
+	f.renames.Lock()
+	f.closed = true
+	f.renames.Unlock()
+	f.watcher.close()
+
+	f.mu.Lock()
+	open := slices.Collect(maps.Keys(f.handles))
+	f.dropDescriptors()
+	f.root.folder.descriptor.release()
+	f.retries.clear()
+	f.mu.Unlock()
+	for _, id := range open {
+		f.release(id)
+	}
+}
