@@ -174,30 +174,37 @@ func (p *Policy) shadowed() (found []shadow) {
 	return found
 }
 
-// unspelt stands for whatever a wildcard matches: no pattern spells it out.
-const unspelt = "\x01\x01\x01\x01\x01\x01\x01\x01"
-
 // covering returns the number of a joined pattern that matches all that c does, or -1. It tries the shortest
 // path that c matches, and one with every wildcard stretched.
 func (p pattern) covering(c *choice) int {
-	text := strings.Join(c.parts, "/")
-	if strings.ContainsAny(text, `[\`) {
-		if i := slices.IndexFunc(p, func(o choice) bool { return slices.Equal(o.parts, c.parts) && (c.dirOnly || !o.dirOnly) }); i >= 0 {
-			return p[i].rule
-		}
-		return -1
+	short, long := c.example(0), c.example(8)
+	hasSet := func(c *choice) bool {
+		return slices.ContainsFunc(c.parts, func(part string) bool { return strings.ContainsAny(part, `[\`) })
 	}
-	short := subjectOf(strings.NewReplacer("**/", "", "*", "\x01", "?", "\x01").Replace(text), c.dirOnly)
-	if p.first(&short) < 0 {
-		return -1
-	}
-	long := subjectOf(strings.NewReplacer("**/", strings.Repeat(unspelt+"/", 4), "*", unspelt, "?", "\x01").Replace(text), c.dirOnly)
 	for i := range p {
-		if p[i:i+1].matches(&short) && p[i].matches(&long) {
-			return p[i].rule
+		o := &p[i]
+		if o.needs.within(&c.needs) && (c.dirOnly || !o.dirOnly) && slices.Equal(o.parts, c.parts) ||
+			o.needs.within(&short.has) && o.matches(&short) && o.matches(&long) && !hasSet(o) && !hasSet(c) {
+			return o.rule
 		}
 	}
 	return -1
+}
+
+// example returns a path that c matches, in which each wildcard stands for size bytes or folders that no
+// pattern spells out.
+func (c *choice) example(size int) subject {
+	const unspelt = "\x01"
+	var names []string
+	for _, part := range c.parts {
+		if part == anyFolders {
+			names = append(names, slices.Repeat([]string{strings.Repeat(unspelt, size)}, size)...)
+		} else {
+			part = strings.ReplaceAll(part, "*", strings.Repeat(unspelt, size))
+			names = append(names, cmp.Or(strings.ReplaceAll(part, "?", unspelt), unspelt))
+		}
+	}
+	return subjectOf(strings.Join(names, "/"), c.dirOnly)
 }
 
 // covers reports whether r matches every command that other does.

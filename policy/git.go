@@ -128,14 +128,14 @@ func gitRefusal(e Entry, perm Perm) string {
 	case !inRootRepository(e.Path):
 	case len(e.Path) == len(".git") && !e.Dir:
 		return "it tells git on the host where the workspace's repository is"
-	case perm == Delete && !e.Own && role >= gitPointer && role != gitTodo && isRootRepositorys(e.Path):
+	case perm == Delete && !e.Own && role >= gitPointer && role != gitTodo && belongsToRoot(e.Path):
 		return "the workspace's own repository keeps its hooks and its config"
 	}
 	return ""
 }
 
-// isRootRepositorys tells the root repository's own files from those of its submodules and worktrees, which come and go.
-func isRootRepositorys(path string) bool {
+// belongsToRoot tells the root repository's own files from those of its submodules and worktrees, which come and go.
+func belongsToRoot(path string) bool {
 	_, rest, _ := strings.Cut(path, "/")
 	first, below, _ := strings.Cut(rest, "/")
 	return below == "" || strings.EqualFold(first, "hooks")
@@ -163,9 +163,9 @@ func (p *Policy) Content(path string, before, after []byte) Decision {
 	case len(after) == 0 || !p.JudgesContent(path):
 	case len(after) > MaxJudged:
 		reason = "git on the host obeys this file, and it is too large to check"
-	case role == gitConfig:
+	case role == gitConfig && !isRefContent(path, line):
 		reason = p.configRefusal(path, before, after)
-	case role == gitCommonDir && !isRefContent(path, line):
+	case role == gitCommonDir:
 		if line != "../.." || !strings.EqualFold(baseName(filepath.Dir(filepath.Dir(path))), "worktrees") {
 			reason = "commondir may only lead from a linked worktree to its own repository"
 		}
@@ -186,9 +186,10 @@ func (p *Policy) Content(path string, before, after []byte) Decision {
 	return Decision{Effect: Allow, Rule: hostExecutedRule}
 }
 
-// isRefContent recognises a submodule's branch that happens to be called like one of git's files, or its reflog.
+// isRefContent recognises a submodule's branch that is called "config", or its reflog. With no section
+// in it, it sets nothing.
 func isRefContent(path, content string) bool {
-	return strings.Contains(path, "/refs/") && looksLikeHead([]byte(content)) && !strings.ContainsAny(content, "[/")
+	return strings.Contains(path, "/refs/") && looksLikeHead([]byte(content)) && !strings.Contains(content, "[")
 }
 
 func looksLikeHead(content []byte) bool {

@@ -36,10 +36,8 @@ var harmlessGitKeys = sync.OnceValue(func() globs {
 // configRefusal says what is wrong with the settings that after adds to a git config, if anything is.
 func (p *Policy) configRefusal(path string, before, after []byte) string {
 	entries, err := gitconfig.Parse(after)
-	if err != nil && !isRefContent(path, string(after)) {
+	if err != nil {
 		return "git on the host obeys this config, and " + err.Error()
-	} else if err != nil {
-		return ""
 	}
 	known := map[gitconfig.Entry]bool{}
 	old, _ := gitconfig.Parse(before) // what follows a mistake counts as new
@@ -67,13 +65,22 @@ func (p *Policy) isHarmless(path string, e gitconfig.Entry) bool {
 	case is("filter.lfs.clean", "filter.lfs.smudge", "filter.lfs.process"):
 		return among("git-lfs clean -- %f", "git-lfs smudge -- %f", "git-lfs filter-process")
 	case is("core.worktree"):
-		// Only a submodule needs it. Git on the host writes there, so it must not be a place that is guarded.
-		tree, ok := p.follow(filepath.Dir(path), e.Value)
-		return ok && strings.Contains(gitTail(path), "/modules/") && tree != "." && !inGitFolder(tree) && !p.hostExecuted.reaches(tree)
+		return p.isSubmoduleTree(path, e.Value)
 	case is("receive.denycurrentbranch"):
 		return !strings.EqualFold(e.Value, "updateInstead") // a push would check files out
 	}
 	return !strings.HasPrefix(e.Value, "-") && harmlessGitKeys().match(e.Key)
+}
+
+// isSubmoduleTree judges core.worktree, which only a submodule needs. Git on the host writes there, so it must
+// hold nothing guarded, and lie within its repository, or moving that would make it lead elsewhere.
+func (p *Policy) isSubmoduleTree(config, value string) bool {
+	rest, _ := cutGitFolder(config)
+	repository := filepath.Dir(strings.TrimSuffix(config, "/"+rest))
+	tree, inWorkspace := p.follow(filepath.Dir(config), value)
+	below, inRepository := beneath(repository, tree)
+	return inWorkspace && inRepository && below != "." && strings.Contains("/"+rest, "/modules/") &&
+		!inGitFolder(tree) && !p.hostExecuted.reaches(tree)
 }
 
 // isPlainRemote accepts a remote's name, a path, or a URL for which git runs no helper and passes ssh no option.

@@ -18,14 +18,15 @@ const (
 		**/.ssh/id_* **/.gnupg/private-keys-v1.d/*`
 
 	notSecretNames = `*.{example,sample,template,tmpl,dist,defaults,schema,pub} .env.{example,sample,template}.*
-		.env.*{js,ts} *{public,pubkey}*.{pem,key} *[._-]pub.{pem,key}`
+		.env.{js,mjs,cjs,ts,d.ts} {,*[._-]}{pub,public,pubkey,publickey,public?key}.{pem,key}
+		**/{test,tests,fixtures}/**/*.{key,pem,p12,pfx}`
 
 	thirdPartyFolders = `node_modules/ vendor/ site-packages/ testdata/`
 
 	// hostExecutedNames start at the workspace root.
 	hostExecutedNames = `.envrc .direnv {,.}mise{,.local}.toml .mise .config/mise{,.toml}
 		.husky .githooks .pre-commit-config.yaml {,.}lefthook*.{yml,yaml,toml,json} .lintstagedrc*
-		.vscode/{tasks,settings,launch,mcp}.json *.code-workspace .idea .run .zed .devcontainer{,.json}
+		.vscode/{tasks,settings,launch,mcp}.json *.code-workspace .idea .run/*.xml .zed .devcontainer{,.json}
 		.nvim.lua .nvimrc .exrc .dir-locals.el
 		.mcp.json .claude/{settings.json,settings.local.json,hooks,commands,agents,skills} .codex .gemini
 		opencode.json{,c} .opencode .cursor/{cli,mcp,hooks}.json .aider.conf.yml

@@ -130,6 +130,10 @@ func (s *signature) add(a, b byte) {
 	s[bit>>6] |= 1 << (bit & 63)
 }
 
+func (s *signature) within(other *signature) bool {
+	return s[0]&^other[0]|s[1]&^other[1]|s[2]&^other[2]|s[3]&^other[3] == 0
+}
+
 func (s *signature) addGlob(glob string) {
 	last := byte('/')
 	for i := range len(glob) {
@@ -170,10 +174,9 @@ func subjectOf(path string, dir bool) subject {
 
 // first returns the number of the first joined pattern that matches, or -1.
 func (p pattern) first(s *subject) int {
-	a, b, c, d := ^s.has[0], ^s.has[1], ^s.has[2], ^s.has[3]
 	for i := range p {
-		if n := &p[i].needs; n[0]&a|n[1]&b|n[2]&c|n[3]&d == 0 && p[i].matches(s) {
-			return p[i].rule
+		if c := &p[i]; c.needs.within(&s.has) && c.matches(s) {
+			return c.rule
 		}
 	}
 	return -1

@@ -4,6 +4,7 @@ package gitconfig
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"strings"
 )
@@ -15,7 +16,7 @@ type Entry struct{ Key, Value string }
 // Parse returns the entries in order. With an error it returns those before it.
 func Parse(data []byte) ([]Entry, error) {
 	if bytes.IndexByte(data, 0) >= 0 {
-		return nil, fmt.Errorf("it holds a NUL byte") // git would cut a key short there
+		return nil, errors.New("it holds a NUL byte") // git would cut a key short there
 	}
 	s := scanner{text: strings.ReplaceAll(strings.TrimPrefix(string(data), "\ufeff"), "\r\n", "\n")}
 	var entries []Entry
