@@ -144,10 +144,13 @@ func (d *decoder) list(n *yaml.Node, v reflect.Value, k key) {
 	if len(nodes) == 0 && (k.required || v.Type() == reflect.TypeFor[Argv]() || oneOf(k.name, "ports", "methods", "paths", "detect")) {
 		d.fail(n, "name at least one, or remove the entry", "%s is an empty list", k.path)
 	}
-	list := reflect.MakeSlice(v.Type(), len(nodes), len(nodes)+v.Len())
+	if n.Kind == yaml.ScalarNode && k.name == "args" && strings.ContainsAny(strings.TrimSpace(n.Value), " \t") {
+		d.fail(n, "write a list, such as [push, origin]", "%s holds several words, and would match only one argument that has them all", k.path)
+	}
+	list, placed := reflect.MakeSlice(v.Type(), len(nodes), len(nodes)+v.Len()), hasOrigin(v.Type().Elem())
 	for i, item := range nodes {
 		e := list.Index(i)
-		if d.value(item, e, k) && !hasOrigin(e.Type()) {
+		if d.value(item, e, k) && !placed {
 			d.origins[setting{k.path, itemName(e)}] = d.at(item)
 		}
 	}

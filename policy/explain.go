@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"net/url"
-	"path"
+	"os"
 	"path/filepath"
 	"strings"
 )
@@ -46,10 +46,42 @@ func (t Test) question() (func(*Policy) Decision, error) {
 		}, err
 	default:
 		perm, _ := ParsePerm(operation)
-		e := Entry{Path: path.Clean("./" + target), Dir: strings.HasSuffix(target, "/")}
-		return func(p *Policy) Decision { return p.File(e, perm) },
-			need(filepath.IsLocal(e.Path) && !strings.HasPrefix(target, "~/"), "write a path from the workspace root")
+		return func(p *Policy) Decision { return p.explainPath(target, perm) }, nil
 	}
+}
+
+func (p *Policy) explainPath(target string, perm Perm) Decision {
+	path, root := filepath.Clean(target), cmp.Or(p.workspace, "/workspace")
+	if rest, ok := strings.CutPrefix(path+"/", "~/"); ok {
+		path = filepath.Join("/", os.Getenv("HOME"), rest)
+	} else if !filepath.IsAbs(path) {
+		path = filepath.Join(root, path)
+	}
+	for _, dir := range []string{root, cmp.Or(p.Filesystem.MountAt, root)} {
+		if rel, ok := beneath(dir, path); ok {
+			return p.File(Entry{Path: rel, Dir: rel == "." || strings.HasSuffix(target, "/")}, perm)
+		}
+	}
+	var mount Mount
+	for _, m := range p.Filesystem.Mounts {
+		if within(path, m.Path) && len(m.Path) > len(mount.Path) {
+			mount = m
+		}
+	}
+	top, _, _ := strings.Cut(path[1:], "/")
+	system := mount.Path == "" && oneOf(top, "usr", "etc", "opt", "bin", "sbin", "lib", "lib32", "lib64")
+	d := Decision{Deny, ruleAt(mount.Origin, "filesystem.mounts"), "", "name it in filesystem.mounts, with the access that it needs"}
+	switch {
+	case mount.Access == AccessRW || perm == Read && (system || mount.Access == AccessRO || mount.Access == AccessOverlay):
+		return Decision{Effect: Allow, Rule: d.Rule}
+	case system || mount.Access == AccessRO:
+		d.Reason = "it is mounted read-only"
+	case mount.Access == AccessOverlay:
+		d.Reason = "changes there stay inside the sandbox"
+	default:
+		d.Reason = "the host's file is absent inside, unless it belongs to a tool on your PATH"
+	}
+	return d
 }
 
 func connectQuestion(target string) (func(*Policy) Decision, error) {

@@ -38,6 +38,15 @@ func (p *Policy) Grants() []Grant {
 			continue
 		}
 		known := map[string]bool{}
+		if l.path == "filesystem.rules" {
+			for _, r := range p.Filesystem.Rules {
+				if v := reflect.ValueOf(r); !known[r.Pattern] && fileRuleWidens(&base, known, r) {
+					grants = append(grants, p.grant(l, line{flow(v), v, r.Origin}))
+				}
+				known[r.Pattern] = true
+			}
+			continue
+		}
 		for _, old := range l.lines(&base, nil) {
 			known[old.text] = true
 		}
@@ -53,8 +62,6 @@ func (p *Policy) Grants() []Grant {
 // widens judges one value, the ith of its key. known says that base has the same value somewhere.
 func (p *Policy) widens(base *Settings, l leaf, i int, v reflect.Value, known bool) bool {
 	switch x := v.Interface().(type) {
-	case FileRule:
-		return fileRuleWidens(base, p.Filesystem.Rules[:i], x)
 	case CommandRule:
 		return commandRuleWidens(base, p.Commands.Rules[:i], x)
 	case HostRule:
@@ -102,15 +109,14 @@ func amount(v reflect.Value) float64 {
 	return v.Convert(reflect.TypeFor[float64]()).Float()
 }
 
-// fileRuleWidens reports whether r, after the earlier rules, may give a path more than base does. A rule that
+// fileRuleWidens reports whether r, after rules for the earlier patterns, may give a path more than base does. A rule that
 // base has too can do so, if extends has lifted it over one of the user's own.
-func fileRuleWidens(base *Settings, earlier []FileRule, r FileRule) bool {
+func fileRuleWidens(base *Settings, earlier map[string]bool, r FileRule) bool {
 	exceeds := func(b FileRule) bool {
 		return r.Permissions&^b.Permissions != 0 || r.Ask&^(b.Permissions|b.Ask) != 0 || b.Hidden && !r.Hidden
 	}
 	for _, b := range base.Filesystem.Rules {
-		settled := func(e FileRule) bool { return e.Pattern == b.Pattern }
-		if exceeds(b) && overlapping(fixedPart(r.Pattern), fixedPart(b.Pattern)) && !slices.ContainsFunc(earlier, settled) {
+		if exceeds(b) && !earlier[b.Pattern] && overlapping(fixedPart(r.Pattern), fixedPart(b.Pattern)) {
 			return true
 		}
 		if b.Pattern == r.Pattern {
@@ -139,7 +145,7 @@ func within(path, dir string) bool {
 
 func overlapping(a, b string) bool { return within(a, b) || within(b, a) }
 
-// commandRuleWidens takes any two rules to overlap: through a symlink, one program has two names.
+// commandRuleWidens takes a rule that allows to overlap any other: through a symlink, one program has two names.
 func commandRuleWidens(base *Settings, earlier []CommandRule, r CommandRule) bool {
 	order := []Effect{Deny, Ask, Allow}
 	exceeds := func(e Effect) bool { return slices.Index(order, r.Decision) > slices.Index(order, e) }
@@ -147,7 +153,7 @@ func commandRuleWidens(base *Settings, earlier []CommandRule, r CommandRule) boo
 		same := func(e CommandRule) bool {
 			return slices.Equal(e.Command, b.Command) && slices.Equal(e.Args, b.Args) && slices.Equal(e.Flags, b.Flags)
 		}
-		if exceeds(b.Decision) && !slices.ContainsFunc(earlier, same) {
+		if exceeds(b.Decision) && (r.Decision == Allow || shareName(r.Command, b.Command)) && !slices.ContainsFunc(earlier, same) {
 			return true
 		}
 		if same(r) {
@@ -155,6 +161,11 @@ func commandRuleWidens(base *Settings, earlier []CommandRule, r CommandRule) boo
 		}
 	}
 	return exceeds(base.Commands.Default)
+}
+
+func shareName(a, b []string) bool {
+	return slices.ContainsFunc(slices.Concat(a, b), func(name string) bool { return strings.ContainsAny(name, `*?[{\`) }) ||
+		slices.ContainsFunc(a, func(name string) bool { return slices.Contains(b, name) })
 }
 
 // hostRuleWidens is false only if base allows all of r outright, and r can displace no narrower entry.

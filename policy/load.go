@@ -44,6 +44,7 @@ type Options struct {
 type loaded struct {
 	workspace string   // absolute, with symlinks resolved; empty after Parse
 	protected []string // the policy files in use that are in the workspace, from its root
+	options   Options
 	files     []string
 	picked    []string
 	origins   map[setting]Origin
@@ -86,12 +87,15 @@ func Load(o Options) (*Policy, error) {
 	if dir := configDir(); dir != "" {
 		user = l.optional(filepath.Join(dir, "belay/policy.yaml"))
 	}
-	if o.File != "" {
+	switch o.File {
+	case "":
+		file = l.optional(filepath.Join(workspace, policyFileName))
+	case os.DevNull:
+		file = &layer{}
+	default:
 		file = l.file(o.File, Origin{File: "--policy"}, 0)
-	} else {
-		file = l.optional(filepath.Join(workspace, "belay.yaml"))
 	}
-	from := loaded{workspace: workspace, picked: pick(workspace, o.Command, file == nil)}
+	from := loaded{workspace: workspace, options: o, picked: pick(workspace, o.Command, file == nil)}
 	picked := l.presets(from.picked)
 	above := append(l.presets(o.Presets), l.flags(o)...)
 	if o.Saved != "" {
@@ -360,6 +364,9 @@ func unique[T any, K comparable](list []T, id func(T) K) []T {
 // Files returns the absolute paths of the files that the policy was read from, of the symlinks that led to
 // them, and of those that would be read if they existed.
 func (p *Policy) Files() []string { return slices.Clone(p.files) }
+
+// Options returns what Load was given.
+func (p *Policy) Options() Options { return p.options }
 
 // Picked returns the presets that Load chose by itself.
 func (p *Policy) Picked() []string { return slices.Clone(p.picked) }

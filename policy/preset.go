@@ -43,10 +43,7 @@ func (l *loader) presets(names []string) []*layer {
 // pick chooses presets by their first lines. "# picked by command: a b" matches the command's base name,
 // and with manifests "# picked by file: a b" matches a file at the workspace root.
 func pick(workspace string, command []string, manifests bool) []string {
-	exists := func(name string) bool {
-		_, err := os.Lstat(filepath.Join(workspace, name))
-		return err == nil
-	}
+	present := func(name string) bool { return exists(filepath.Join(workspace, name)) }
 	return slices.DeleteFunc(Presets(), func(name string) bool {
 		data, _ := presetFiles.ReadFile("presets/" + name + ".yaml")
 		first, _, _ := strings.Cut(string(data), "\n")
@@ -54,6 +51,11 @@ func pick(workspace string, command []string, manifests bool) []string {
 			return !slices.Contains(strings.Fields(names), filepath.Base(command[0]))
 		}
 		names, ok := strings.CutPrefix(first, "# picked by file:")
-		return !ok || !manifests || !slices.ContainsFunc(strings.Fields(names), exists)
+		return !ok || !manifests || !slices.ContainsFunc(strings.Fields(names), present)
 	})
+}
+
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
 }

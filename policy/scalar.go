@@ -116,6 +116,12 @@ func (d *decoder) checkText(kind, raw string) (string, error) {
 		return "", errors.New("give a value, or remove the key")
 	case strings.ContainsAny(s, "\r\n"):
 		return "", errors.New(`write each value on one line, and start each entry of a list with "- "`)
+	case kind == "regex":
+		s = strings.TrimSuffix(raw, "\n") // its spaces count
+	case strings.TrimLeft(s, "“”„‘’") != s:
+		return "", errors.New(`use straight quotes: "`)
+	case strings.Contains(s, ", ") && kind != "glob":
+		return "", errors.New("write one value here, or a list in square brackets where a list is allowed")
 	}
 	switch kind {
 	case "pattern":

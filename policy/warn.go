@@ -1,6 +1,7 @@
 package policy
 
 import (
+"path/filepath"
 	"slices"
 	"strings"
 )
@@ -13,6 +14,17 @@ func (p *Policy) Warnings() []Problem {
 			warnings = append(warnings, problemf(s.rule, "move it up, since the first match wins", "this rule never matches, because the one on line %d comes first", s.by.Line))
 		} else if !isPreset(s.rule) {
 			warnings = append(warnings, problemf(s.rule, "change or remove one of the two", "this rule never matches, because the one at %s comes first", s.by))
+		}
+	}
+	if other := filepath.Join(p.workspace, "belay.yml"); p.workspace != "" && p.without == nil && p.options.File == "" && exists(other) {
+		warnings = append(warnings, problemf(Origin{File: "belay.yml"}, "rename it to belay.yaml", "this file is not read"))
+	}
+	for _, r := range p.Filesystem.Rules {
+		for _, root := range []string{"/workspace", p.workspace, p.Filesystem.MountAt} {
+			if rest, ok := strings.CutPrefix(r.Pattern, root+"/"); ok && root != "" && !exists(filepath.Join(p.workspace, root)) {
+				warnings = append(warnings, problemf(r.Origin, "write /"+rest, "a leading slash is the workspace root, which holds no %s", root[1:]))
+				break
+			}
 		}
 	}
 	for _, r := range p.Network.Allowed {

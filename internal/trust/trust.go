@@ -50,15 +50,32 @@ func Check(ws *state.Workspace, p *policy.Policy) error {
 	if err != nil || len(missing) == 0 {
 		return err
 	}
-	return refusal(missing)
+	return refusal(p, missing)
 }
 
-func refusal(missing []policy.Grant) error {
+func refusal(p *policy.Policy, missing []policy.Grant) error {
+	// A rule may loosen nothing but a preset that only this command line brings in.
+	command, o := []string{"belay", "trust"}, p.Options()
+	if plain, err := policy.Load(policy.Options{Workspace: o.Workspace, Saved: o.Saved}); err == nil {
+		usual := map[string]bool{}
+		for _, g := range plain.Grants() {
+			usual[name(g)] = true
+		}
+		if slices.ContainsFunc(missing, func(g policy.Grant) bool { return !usual[name(g)] }) {
+			for _, preset := range o.Presets {
+				command = append(command, "--preset", preset)
+			}
+			if len(o.Command) > 0 {
+				command = append(command, "--", o.Command[0])
+			}
+		}
+	}
 	more := ""
 	if len(missing) > 1 {
 		more = fmt.Sprintf(" and %d more", len(missing)-1)
 	}
-	return hint.Errorf("run `belay trust` to review and accept what it permits", "belay.yaml is not trusted: it permits %s%s", name(missing[0]), more)
+	return hint.Errorf("run `"+text.Command(command)+"` to review and accept what it permits",
+"belay.yaml is not trusted: it permits %s%s", name(missing[0]), more)
 }
 
 // Confirm is Check for a person at a terminal: it lists the missing grants, asks, and records a yes.
@@ -76,7 +93,7 @@ func Confirm(ws *state.Workspace, p *policy.Policy, in io.Reader, out io.Writer)
 		}
 	}
 	if word := strings.ToLower(strings.TrimSpace(string(answer))); word != "y" && word != "yes" {
-		return refusal(missing)
+		return refusal(p, missing)
 	}
 	return Add(ws, missing)
 }
