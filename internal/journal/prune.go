@@ -113,6 +113,9 @@ func (s store) measure() (size int64) {
 	return size
 }
 
+// Exists reports whether a workspace has any history.
+func Exists(ws *state.Workspace) bool { return len(store{ws}.logs()) > 0 }
+
 // Usage returns the bytes that a workspace's journal and trash hold.
 func Usage(ws *state.Workspace) int64 { return store{ws}.measure() }
 

@@ -21,8 +21,9 @@ import (
 
 // A Result names the step that a plan became. It is zero if there was nothing to do.
 type Result struct {
-	Session string
-	Step    uint64
+	Session  string
+	Step     uint64
+	Warnings []string
 }
 
 // Apply carries the plan out. With conflicts and without force it changes
@@ -53,7 +54,7 @@ func (p *Plan) Apply(force bool) (Result, error) {
 	if err != nil {
 		return Result{}, err
 	}
-	result := Result{state.NewSession(), step}
+	result := Result{Session: state.NewSession(), Step: step}
 	var appliers []*applier
 	for _, r := range p.roots {
 		j := journal.Open(p.ws, journal.Config{Session: result.Session, TrashPath: r.trashPath})
@@ -68,7 +69,9 @@ func (p *Plan) Apply(force bool) (Result, error) {
 	if err := marks.Mark(step, journal.Undo, p.targets); err != nil {
 		return Result{}, err
 	}
-	p.log(result)
+	if err := p.log(result); err != nil {
+		result.Warnings = []string{"`belay log` will not show this step: " + err.Error()}
+	}
 	for _, a := range appliers {
 		if err := a.run(); err != nil {
 			return result, hint.Errorf("nothing is lost: fix that, and run the same command again to finish", "step %d stopped half-way: %w", step, err)
@@ -81,25 +84,23 @@ func (p *Plan) Apply(force bool) (Result, error) {
 }
 
 // log puts the step in the timeline. The journal is the record that matters, so a failure is only a warning.
-func (p *Plan) log(result Result) {
+func (p *Plan) log(result Result) error {
 	log, err := audit.Open(p.ws, result.Session, "")
-	if err == nil {
-		record := func(kind audit.Kind, op, target, to string) {
-			log.Record(audit.Event{Time: time.Now(), Session: result.Session, Step: result.Step, Kind: kind, Op: op, Target: target, To: to, Decision: audit.Allow})
-		}
-		command := "belay " + p.op + " (" + p.Title + ")"
-		record(audit.Session, audit.OpStart, command, "")
-		record(audit.Exec, audit.OpStep, command, "")
-		ops := map[Action]string{Restore: audit.OpCreate, Revert: audit.OpWrite, Remove: audit.OpDelete, Move: audit.OpRename}
-		for _, c := range p.Changes {
-			record(audit.File, ops[c.Action], c.Path, c.To)
-		}
-		record(audit.Session, audit.OpEnd, command, "")
-		err = log.Close()
-	}
 	if err != nil {
-		p.Warnings = append(p.Warnings, "`belay log` will not show this step: "+err.Error())
+		return err
 	}
+	record := func(kind audit.Kind, op, target, to string) {
+		log.Record(audit.Event{Time: time.Now(), Session: result.Session, Step: result.Step, Kind: kind, Op: op, Target: target, To: to, Decision: audit.Allow})
+	}
+	command := "belay " + p.op + " (" + p.Title + ")"
+	record(audit.Session, audit.OpStart, command, "")
+	record(audit.Exec, audit.OpStep, command, "")
+	ops := map[Action]string{Restore: audit.OpCreate, Revert: audit.OpWrite, Remove: audit.OpDelete, Move: audit.OpRename}
+	for _, c := range p.Changes {
+		record(audit.File, ops[c.Action], c.Path, c.To)
+	}
+	record(audit.Session, audit.OpEnd, command, "")
+	return log.Close()
 }
 
 // An applier carries out the plan for one root.

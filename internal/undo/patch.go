@@ -117,11 +117,9 @@ func writeHunks(w *bufio.Writer, hunks string, style Style) {
 	}
 	colours := map[byte]string{'+': green, '-': red, '@': cyan}
 	for line := range strings.Lines(hunks) {
-		cells := strings.Split(strings.TrimSuffix(line, "\n"), "\t")
-		for i, cell := range cells {
-			cells[i] = text.Safe(cell)
-		}
-		fmt.Fprintln(w, style.paint(colours[line[0]], strings.Join(cells, "\t")))
+		var safe strings.Builder
+		_, _ = io.WriteString(escaper{&safe}, strings.TrimSuffix(line, "\n"))
+		fmt.Fprintln(w, style.paint(colours[line[0]], safe.String()))
 	}
 }
 
@@ -186,37 +184,78 @@ func writeLiteral(w *bufio.Writer, data []byte) {
 	_ = w.WriteByte('\n')
 }
 
+// A FileStat counts what a patch does to one file.
+type FileStat struct {
+	Path    string `json:"path"`
+	From    string `json:"from,omitempty"`
+	Change  string `json:"change"` // created, deleted, renamed or modified
+	Added   int    `json:"added"`
+	Deleted int    `json:"deleted"`
+	Binary  bool   `json:"binary,omitempty"`
+}
+
+// Stats returns the counts of each file.
+func (p *Patch) Stats() []FileStat {
+	stats := make([]FileStat, len(p.files))
+	for i, f := range p.files {
+		s := FileStat{cmp.Or(f.new.path, f.old.path), "", "modified", strings.Count(f.hunks, "\n+"), strings.Count(f.hunks, "\n-"), f.binary}
+		switch {
+		case f.isRename():
+			s.From, s.Change = f.old.path, "renamed"
+		case f.old.path == "":
+			s.Change = "created"
+		case f.new.path == "":
+			s.Change = "deleted"
+		}
+		stats[i] = s
+	}
+	return stats
+}
+
 // WriteStat writes a line for each file, and the totals.
 func (p *Patch) WriteStat(out io.Writer, style Style) error {
 	const barWidth = 40
-	type row struct {
-		name           string
-		added, deleted int
-	}
-	rows := make([]row, len(p.files))
-	var total row
-	width, most := 0, barWidth
-	for i, f := range p.files {
-		r := row{text.Safe(cmp.Or(f.new.path, f.old.path)), strings.Count(f.hunks, "\n+"), strings.Count(f.hunks, "\n-")}
-		if f.isRename() {
-			r.name = text.Safe(f.old.path) + " => " + r.name
+	rows := p.Stats()
+	width, most, added, deleted := 0, barWidth, 0, 0
+	for i := range rows {
+		r := &rows[i]
+		if r.From != "" {
+			r.Path = r.From + " => " + r.Path
 		}
-		rows[i], width, most = r, max(width, min(len(r.name), 60)), max(most, r.added+r.deleted)
-		total.added, total.deleted = total.added+r.added, total.deleted+r.deleted
+		r.Path = text.Safe(r.Path)
+		width, most = max(width, min(len(r.Path), 60)), max(most, r.Added+r.Deleted)
+		added, deleted = added+r.Added, deleted+r.Deleted
 	}
 	w := bufio.NewWriter(out)
 	bar := func(colour, sign string, n int) string {
 		return style.paint(colour, strings.Repeat(sign, (n*barWidth+most-1)/most))
 	}
 	for i, r := range rows {
-		change := fmt.Sprintf("%4d %s%s", r.added+r.deleted, bar(green, "+", r.added), bar(red, "-", r.deleted))
+		change := fmt.Sprintf("%4d %s%s", r.Added+r.Deleted, bar(green, "+", r.Added), bar(red, "-", r.Deleted))
 		if f := p.files[i]; f.binary {
 			change = fmt.Sprintf(" Bin %d -> %d bytes", len(f.old.data), len(f.new.data))
 		}
-		fmt.Fprintf(w, " %-*s | %s\n", width, r.name, strings.TrimRight(change, " "))
+		fmt.Fprintf(w, " %-*s | %s\n", width, r.Path, strings.TrimRight(change, " "))
 	}
-	if len(rows) > 0 {
-		fmt.Fprintf(w, " %s changed, %s(+), %s(-)\n", text.Count(len(rows), "file"), text.Count(total.added, "insertion"), text.Count(total.deleted, "deletion"))
-	}
+	fmt.Fprintf(w, " %s changed, %s(+), %s(-)\n", text.Count(len(rows), "file"), text.Count(added, "insertion"), text.Count(deleted, "deletion"))
 	return w.Flush()
+}
+
+// ForTerminal returns a writer that passes text on to w with every control character escaped, but for newlines and tabs.
+func ForTerminal(w io.Writer) io.Writer { return escaper{w} }
+
+type escaper struct{ w io.Writer }
+
+func (e escaper) Write(p []byte) (int, error) {
+	var out []byte
+	for rest := p; len(rest) > 0; {
+		end := bytes.IndexAny(rest, "\n\t")
+		if end < 0 {
+			out = append(out, text.Safe(string(rest))...)
+			break
+		}
+		out, rest = append(append(out, text.Safe(string(rest[:end]))...), rest[end]), rest[end+1:]
+	}
+	_, err := e.w.Write(out)
+	return len(p), err
 }

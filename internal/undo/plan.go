@@ -89,6 +89,45 @@ func (p *Plan) Summary() string {
 	return cmp.Or(strings.Join(parts, ", "), "nothing to do")
 }
 
+// Lines describes the changes to a person. With fold, one line stands for a whole
+// folder that comes or goes, and one for all within a git folder.
+func (p *Plan) Lines(fold bool) (lines []string) {
+	whole, inside := map[string]Action{}, map[string]int{}
+	var shown []Change
+	for _, c := range p.Changes {
+		if before, _, inGit := strings.Cut("/"+c.Path, "/.git/"); inGit && fold {
+			if dir := (before + "/.git")[1:]; whole[dir] == "" {
+				whole[dir], shown = Revert, append(shown, Change{Action: Revert, Path: dir, Dir: true})
+			}
+		}
+		top := parent(c.Path)
+		for top != "" && whole[top] != c.Action && (whole[top] == "" || path.Base(top) != ".git") {
+			top = parent(top)
+		}
+		if top != "" {
+			inside[top]++
+			continue
+		}
+		if shown = append(shown, c); fold && c.Dir && (c.Action == Restore || c.Action == Remove) {
+			whole[c.Path] = c.Action
+		}
+	}
+	for _, c := range shown {
+		line := fmt.Sprintf("%-8s %s", c.Action, text.Safe(c.Path))
+		if c.Dir {
+			line += "/"
+		}
+		if c.To != "" {
+			line += " to " + text.Safe(c.To)
+		}
+		if n := inside[c.Path]; n > 0 && whole[c.Path] == c.Action {
+			line += " (" + text.Count(n, "path") + " in it)"
+		}
+		lines = append(lines, line)
+	}
+	return lines
+}
+
 // NewPlan works out how to undo a selection, or only its changes beneath the given workspace-relative paths.
 func NewPlan(ws *state.Workspace, sel Selection, paths []string) (*Plan, error) {
 	loaded, err := journal.Load(ws)
