@@ -2,7 +2,6 @@ package main
 
 import (
 	"bufio"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -20,6 +19,7 @@ import (
 	"github.com/belay-sandbox/belay/internal/state"
 	"github.com/belay-sandbox/belay/internal/text"
 	"github.com/belay-sandbox/belay/internal/undo"
+	"github.com/belay-sandbox/belay/policy"
 )
 
 // trashOptions is `belay trash` with the flags of its commands.
@@ -319,10 +319,10 @@ func (o *trashOptions) restore(_ *cobra.Command, args []string) error {
 
 func (o *trashOptions) purge(cmd *cobra.Command, _ []string) error {
 	question := "Empty the trash"
-	age, err := parseAge(o.olderThan)
+	age, err := policy.ParseDuration(o.olderThan)
 	if cmd.Flags().Changed("older-than") {
 		if question += " of what is older than " + o.olderThan; err != nil {
-			return hint.Errorf("write a duration with its unit, such as 12h or 7d", "--older-than %q: %w", o.olderThan, err)
+			return fmt.Errorf("--older-than %q: %w", o.olderThan, err)
 		}
 	}
 	ws, err := o.owner()
@@ -337,19 +337,4 @@ func (o *trashOptions) purge(cmd *cobra.Command, _ []string) error {
 		fmt.Printf("freed %s\n", text.Bytes(freed))
 	}
 	return err
-}
-
-// parseAge is time.ParseDuration with days and weeks.
-func parseAge(s string) (time.Duration, error) {
-	for suffix, hours := range map[string]float64{"d": 24, "w": 7 * 24} {
-		number, ok := strings.CutSuffix(s, suffix)
-		if n, err := strconv.ParseFloat(number, 64); ok && err == nil {
-			s = fmt.Sprintf("%fh", n*hours)
-		}
-	}
-	age, err := time.ParseDuration(s)
-	if err != nil || age < 0 {
-		return 0, errors.New("not a duration")
-	}
-	return age, nil
 }

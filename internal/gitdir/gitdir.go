@@ -115,5 +115,9 @@ func walkIndex(data []byte, hashSize int, visit func(entry)) bool {
 		visit(entry{data[24:28], data[statSize:flagsAt], data[flagsAt:nameAt], data[nameAt : textAt+length]})
 		data = data[size:]
 	}
-	return len(data) >= hashSize
+	// Extensions, each with its length, lead exactly to the checksum.
+	for len(data) >= 8+hashSize {
+		data = data[min(8+int(binary.BigEndian.Uint32(data[4:])), len(data)):]
+	}
+	return len(data) == hashSize
 }

@@ -32,32 +32,31 @@ func SetTime(fd int, nanos int64) error {
 	return unix.UtimesNano(FdPath(fd), []unix.Timespec{{Nsec: unix.UTIME_OMIT}, unix.NsecToTimespec(nanos)})
 }
 
-// Copy copies the first size bytes of src into the empty file dst, and leaves holes as holes.
-func Copy(dst, src int, size int64) error {
-	if size <= chunk {
-		return CopyRange(dst, src, 0, size)
+// CopyRange makes length bytes at off in dst equal to those in src, or as many
+// as src has. Holes stay holes: a sparse file may be far larger than the disk.
+func CopyRange(dst, src int, off, length int64) error {
+	if length <= chunk || unix.Fallocate(dst, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, off, length) != nil {
+		return copyData(dst, src, off, length)
 	}
-	for off := int64(0); off < size; {
-		start, err := unix.Seek(src, off, unix.SEEK_DATA)
-		if errors.Is(err, unix.ENXIO) || start >= size {
-			break
+	size, err := unix.Seek(src, 0, unix.SEEK_END)
+	end := min(off+length, size)
+	for err == nil && off < end {
+		var start int64
+		if start, err = unix.Seek(src, off, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) || start >= end {
+			return copyData(dst, src, end-1, 1) // gives dst its length
 		}
 		if err == nil {
 			off, err = unix.Seek(src, start, unix.SEEK_HOLE)
 		}
 		if err == nil {
-			err = CopyRange(dst, src, start, min(off, size)-start)
-		}
-		if err != nil {
-			return err
+			err = copyData(dst, src, start, min(off, end)-start)
 		}
 	}
-	return unix.Ftruncate(dst, size)
+	return err
 }
 
-// CopyRange copies length bytes at off to the same place in dst, or as many as src has.
-// Where the filesystem has reflinks, the kernel shares the blocks instead.
-func CopyRange(dst, src int, off, length int64) error {
+// copyData lets the kernel share the blocks, where the filesystem has reflinks.
+func copyData(dst, src int, off, length int64) error {
 	end := off + length
 	for to := off; off < end; {
 		n, err := unix.CopyFileRange(src, &off, dst, &to, int(min(end-off, 1<<30)), 0)
@@ -100,7 +99,7 @@ func (r *Recorder) copyFile(rec *Record, fd int) error {
 	err := r.retry(func() error {
 		return r.fill(rec, fd, unix.O_CREAT|unix.O_TRUNC, func(dst, src int) error {
 			if !r.reflink(dst, src) {
-				if err := Copy(dst, src, rec.State.Size); err != nil {
+				if err := CopyRange(dst, src, 0, rec.State.Size); err != nil {
 					return err
 				}
 			}

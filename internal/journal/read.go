@@ -157,11 +157,7 @@ func (h *History) read(file string, l *Log) error {
 	return nil
 }
 
-// Find returns the record numbered seq, or nil.
-func (h *History) Find(seq uint64) *Record {
-	i, ok := slices.BinarySearchFunc(h.Records, seq, func(rec *Record, seq uint64) int { return cmp.Compare(rec.Seq, seq) })
-	if !ok {
-		return nil
-	}
-	return h.Records[i]
+// IsCurrent reports whether no log has been added, written or pruned since h was loaded.
+func (h *History) IsCurrent(ws *state.Workspace) bool {
+	return slices.EqualFunc(h.Logs, store{ws}.logs(), func(a, b *Log) bool { return a.name == b.name && a.size == b.size })
 }

@@ -32,7 +32,7 @@ const (
 	Range   Op = "range"   // the bytes To ("offset+length") join the copy of the write Ref
 	Attr    Op = "attr"    // the mode, owner or times of Path change
 	Touch   Op = "touch"   // an entry of the folder Path changes, and so its time
-	Restore Op = "restore" // what the record Ref saved comes back at Path
+	Restore Op = "restore" // Path comes back in this State, from the record Ref and as a link to To if those are set
 	After   Op = "after"   // the change Ref left this State
 	Void    Op = "void"    // the change Ref did not happen
 	Resume  Op = "resume"  // this log continues the one numbered Ref

@@ -142,9 +142,10 @@ func (r *Recorder) Create(step uint64, at At, do func() error) error {
 	return r.appear(&Record{Op: Create, Step: step, Path: at.Path}, at, do)
 }
 
-// Restore records that do brings back, at at, what the record of saved.
-func (r *Recorder) Restore(step uint64, at At, of *Record, do func() error) error {
-	return r.appear(&Record{Op: Restore, Step: step, Path: at.Path, Ref: of.Seq}, at, do)
+// Restore records that do brings a file back at at in the state was: exactly what the record
+// ref saved, unless ref is 0. If linkTo is set, do makes a further name of the file there.
+func (r *Recorder) Restore(step uint64, at At, was *State, ref uint64, linkTo string, do func() error) error {
+	return r.appear(&Record{Op: Restore, Step: step, Path: at.Path, To: linkTo, Ref: ref, State: *was}, at, do)
 }
 
 // appear records a new entry and the state in which do leaves it.

@@ -102,7 +102,7 @@ func wasMade(root string, rec *Record) bool {
 	case Create, Link, Restore:
 		st, err := statBeneath(root, rec.Path)
 		// A Create has a state if the file arrives by a rename from an excluded name.
-		return !errors.Is(err, unix.ENOENT) && (rec.State.Mode == 0 || st.ID == rec.State.ID)
+		return !errors.Is(err, unix.ENOENT) && (rec.State.Mode == 0 || rec.Op == Restore || st.ID == rec.State.ID)
 	}
 	return true
 }

@@ -26,6 +26,9 @@ type Result struct {
 	Warnings []string
 }
 
+// planLife is how long a plan is carried out without a second look, which would double the cost of a large undo.
+const planLife = 20 * time.Millisecond
+
 // Apply carries the plan out. With conflicts and without force it changes
 // nothing, and returns a *ConflictError. If it is interrupted, a new plan for the
 // same selection is what remains.
@@ -35,8 +38,8 @@ func (p *Plan) Apply(force bool) (Result, error) {
 		return Result{}, err
 	}
 	defer unlock()
-	// The workspace may have changed while a person read the plan.
-	if time.Since(p.made) > 50*time.Millisecond {
+	// The workspace may have changed while a person read the plan, or another undo held the lock.
+	if time.Since(p.made) > planLife || !p.basis.IsCurrent(p.ws) {
 		fresh, err := p.again()
 		if err != nil {
 			return Result{}, err
@@ -287,8 +290,8 @@ func (a *applier) remove(p string, all bool) error {
 	return ignore(a.recorder.Remove(a.step, at, s.IsDir()), unix.ENOTEMPTY)
 }
 
-func ignore(err error, errno unix.Errno) error {
-	if errors.Is(err, errno) {
+func ignore(err error, harmless ...error) error {
+	if slices.ContainsFunc(harmless, func(e error) bool { return errors.Is(err, e) }) {
 		return nil
 	}
 	return err
@@ -306,7 +309,7 @@ func (a *applier) attach(it *item) error {
 	if s, err := journal.Stat(at.Dir, at.Name); err == nil && s.IsDir() {
 		return nil
 	}
-	return a.recorder.Restore(a.step, at, it.source, func() error { return unix.Mkdirat(at.Dir, at.Name, it.want.Mode&0o777|0o700) })
+	return a.recorder.Restore(a.step, at, it.want, it.source.Seq, "", func() error { return unix.Mkdirat(at.Dir, at.Name, it.want.Mode&0o777|0o700) })
 }
 
 // bringBack restores anything but a folder: as a hard link, by a rename out of the trash, or as a copy.
@@ -315,12 +318,17 @@ func (a *applier) bringBack(it *item) error {
 	if err != nil {
 		return err
 	}
-	restore := func(do func() error) error { return a.recorder.Restore(a.step, at, it.source, do) }
+	// The entry that it comes from is used up, unless that holds a newer version.
+	var ref uint64
+	if saved := &it.source.State; hasAttributes(saved, it.want) && saved.Size == it.want.Size && (it.content == nil || it.content.base == it.source && len(it.content.patches) == 0) {
+		ref = it.source.Seq
+	}
+	restore := func(do func() error) error { return a.recorder.Restore(a.step, at, it.want, ref, "", do) }
 	for _, sibling := range []string{a.inodes[it.want.ID], it.sibling} {
 		if fd, err := a.live.handle(sibling); err == nil {
 			s, _ := journal.Stat(fd, "")
 			same := s.Mode == it.want.Mode && s.SameContent(it.want)
-			linked := same && restore(func() error { return linkTo(fd, at) }) == nil
+			linked := same && a.recorder.Restore(a.step, at, it.want, ref, sibling, func() error { return linkTo(fd, at) }) == nil
 			if _ = unix.Close(fd); linked {
 				return nil
 			}
@@ -335,8 +343,9 @@ func (a *applier) bringBack(it *item) error {
 		}
 		return a.revert(it, it.to, nil)
 	}
-	if it.source.Op != journal.Write && it.content.base == it.source {
-		err := restore(func() error {
+	// The copy of a file that had other names stays: that file may still need it.
+	if it.source.Op != journal.Write && it.content.base == it.source && it.source.State.Links == 1 {
+		err := a.recorder.Restore(a.step, at, it.want, it.source.Seq, "", func() error {
 			return unix.Renameat2(unix.AT_FDCWD, it.source.Copy(), at.Dir, at.Name, unix.RENAME_NOREPLACE)
 		})
 		if err == nil && len(it.content.patches) == 0 && it.content.size == it.source.State.Size {
@@ -467,7 +476,7 @@ func (a *applier) rewrite(handle int, p string, v *version) error {
 func (a *applier) revertFolder(it *item) error {
 	at, err := a.at(it.to, false)
 	if err != nil {
-		return ignore(ignore(err, unix.ENOENT), unix.ENOTDIR)
+		return ignore(err, unix.ENOENT, unix.ENOTDIR, unix.ELOOP)
 	}
 	s, err := journal.Stat(at.Dir, at.Name)
 	if err != nil || !s.IsDir() {

@@ -79,14 +79,11 @@ func (n *node) atStart() spot {
 
 // sides returns the files that the selection touched, by path, before and after.
 func (t *tree) sides() (before, after map[string]*side) {
-	t.findLinks()
+	t.findLinks(nil)
 	// A folder's rename is one record, but a patch has to name every file in it.
 	for _, n := range t.nodes {
 		if n.moved && n.was.exists && n.left.exists && n.was != n.left && n.alive() {
-			t.live.walk(pathOf(n.at, now), func(p string, s *journal.State) bool {
-				t.find(p, s, t.end+1)
-				return true
-			})
+			t.live.walk(pathOf(n.at, now), func(p string, s *journal.State) { t.find(p, s, t.end+1) })
 		}
 	}
 	before, after = map[string]*side{}, map[string]*side{}

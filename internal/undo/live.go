@@ -86,16 +86,17 @@ func readNames(dir int) ([]string, error) {
 	return f.Readdirnames(-1)
 }
 
-// walk visits all beneath dir, until visit returns false.
-func (l *liveRoot) walk(dir string, visit func(p string, s *journal.State) bool) bool {
+// walk visits all beneath dir.
+func (l *liveRoot) walk(dir string, visit func(p string, s *journal.State)) {
 	names, _ := l.names(dir)
 	for _, name := range names {
 		p := path.Join(dir, name)
-		if s, _ := l.stat(p); s.Mode != 0 && (!visit(p, &s) || s.IsDir() && !l.walk(p, visit)) {
-			return false
+		if s, _ := l.stat(p); s.Mode != 0 {
+			if visit(p, &s); s.IsDir() {
+				l.walk(p, visit)
+			}
 		}
 	}
-	return true
 }
 
 // An opener opens some content, if it is to be had.
@@ -234,7 +235,7 @@ func (v *version) copyTo(dst int) error {
 		return err
 	}
 	defer base.Close()
-	if err := journal.Copy(dst, int(base.Fd()), v.size); err != nil {
+	if err := journal.CopyRange(dst, int(base.Fd()), 0, v.size); err != nil {
 		return err
 	}
 	err = v.eachPatch(func(src int, off, length int64) error { return journal.CopyRange(dst, src, off, length) })

@@ -88,11 +88,23 @@ func replay(records []*journal.Record, selected func(*journal.Record) (yes, aske
 	started := false
 	for _, rec := range records {
 		yes, asked := selected(rec)
-		if started = started || yes; started && byRoot[rec.Log.Root] != nil {
+		if started = started || yes; started && byRoot[rec.Log.Root] != nil && isPossible(rec) {
 			byRoot[rec.Log.Root].apply(rec, yes, asked)
 		}
 	}
 	return trees
+}
+
+// isPossible reports whether the kernel could have done what rec says.
+func isPossible(rec *journal.Record) bool {
+	named := func(p string) bool { return p != "" && p != "." }
+	switch rec.Op {
+	case journal.Rename, journal.Swap:
+		return named(rec.Path) && named(rec.To) && rec.Path != rec.To && !isBeneath(rec.To, rec.Path) && !isBeneath(rec.Path, rec.To)
+	case journal.Create, journal.Restore, journal.Link, journal.Remove, journal.Replace:
+		return named(rec.Path)
+	}
+	return true
 }
 
 func newTree(root string) *tree {
@@ -130,10 +142,16 @@ func (t *tree) apply(rec *journal.Record, selected, asked bool) {
 		return
 	case journal.Create, journal.Restore:
 		to := t.spot(rec.Path, rec.Seq)
-		if n = t.removed[rec.Ref]; n == nil || n.at.exists {
+		switch n = t.removed[rec.Ref]; {
+		case rec.To != "":
+			n = t.newNode(to.vacant(), t.find(rec.To, &journal.State{}, rec.Seq).file)
+			n.file.linked = true
+		case n == nil || n.at.exists || n.removal.State.Links > 1 && !n.removal.State.IsDir():
+			// A copy of a file that lives on under another name is not that file.
 			n = t.newNode(to.vacant(), &file{fresh: rec.Op == journal.Create, created: selected && rec.Op == journal.Create})
+		default:
+			t.restored[rec.Ref] = true
 		}
-		t.restored[rec.Ref] = true
 		move(n, to)
 	case journal.Link:
 		to := t.spot(rec.Path, rec.Seq)
@@ -178,7 +196,7 @@ func (f *file) note(rec *journal.Record, opens bool) {
 	f.written = f.written || rec.Op == journal.Write
 	f.chmod = f.chmod || rec.Op == journal.Attr
 	f.touched = f.touched || rec.Op == journal.Touch
-	if rec.State.Mode != 0 {
+	if rec.State.Mode != 0 && rec.Op != journal.Restore {
 		if f.first == nil {
 			f.first = rec
 		}
@@ -340,27 +358,27 @@ func (f *file) livePath() string {
 	return ""
 }
 
-// findLinks looks for files that live on under a name that no record has. It
-// is the only search of the whole tree, and only hard links can cause it.
-func (t *tree) findLinks() {
-	wanted := map[journal.ID]*file{}
+// findLinks looks for the other names of the selection's files. It is the only
+// search of the whole tree, and only hard links can cause it.
+func (t *tree) findLinks(copies map[journal.ID]journal.ID) {
+	wanted := map[journal.ID]bool{}
 	for id, f := range t.files {
-		if !f.linked || f.first == nil || f.created || f.livePath() != "" {
-			continue
-		}
-		if n := len(f.saves); n == 0 || f.saves[n-1].Op == journal.Write || f.saves[n-1].State.Links > 1 {
-			wanted[id] = f
+		if f.linked && f.first != nil && !f.created && f.id == id {
+			wanted[id] = true
 		}
 	}
 	if len(wanted) == 0 {
 		return
 	}
-	t.live.walk(".", func(p string, s *journal.State) bool {
-		if wanted[s.ID] != nil {
-			delete(wanted, s.ID)
-			t.find(p, s, 0)
+	t.live.walk(".", func(p string, s *journal.State) {
+		if !wanted[s.ID] {
+			if s.ID = copies[s.ID]; !wanted[s.ID] {
+				return
+			}
 		}
-		return len(wanted) > 0
+		if n := t.child(t.spot(p, 0), 0, 0); n.file.id == (journal.ID{}) {
+			t.identify(n, s)
+		}
 	})
 }
 

@@ -26,6 +26,7 @@ type Plan struct {
 	op      string   // in the timeline
 	targets []string // the steps that it undoes
 	roots   []*rootPlan
+	basis   *journal.History
 	made    time.Time
 	again   func() (*Plan, error)
 }
@@ -156,7 +157,7 @@ func damageNote(h *history) string {
 
 func (h *history) plan(ws *state.Workspace, c choice, paths []string) *Plan {
 	h.addIncomplete(c)
-	p := &Plan{Title: c.title, Warnings: h.warnings(c), ws: ws, op: "undo"}
+	p := &Plan{Title: c.title, Warnings: h.warnings(c), ws: ws, op: "undo", basis: h.History}
 	p.again = func() (*Plan, error) {
 		loaded, err := journal.Load(ws)
 		if err != nil {
@@ -171,9 +172,11 @@ func (h *history) plan(ws *state.Workspace, c choice, paths []string) *Plan {
 	if slices.Sort(p.targets); len(paths) > 0 {
 		p.targets = append(p.targets, partly)
 	}
-	for _, t := range replay(h.Records, func(rec *journal.Record) (bool, bool) { return h.inEffect(c, rec), c.steps[keyOf(rec)] }) {
+	records, copies := h.withoutDetours(c)
+	for _, t := range replay(records, func(rec *journal.Record) (bool, bool) { return h.inEffect(c, rec), c.steps[keyOf(rec)] }) {
 		if isWorkspace := t.live.root == ws.Root; isWorkspace || len(paths) == 0 {
 			r := &rootPlan{live: t.live, isGit: !isWorkspace, trashPath: h.TrashPath(ws, t.live.root)}
+			t.findLinks(copies)
 			r.collect(t, paths)
 			r.spareGit()
 			r.makeWay()
@@ -260,12 +263,11 @@ func (it *item) isDir() bool { return it.now.IsDir() || it.want != nil && it.wan
 
 // collect makes an item for each entry that differs from how the selection found it.
 func (r *rootPlan) collect(t *tree, paths []string) {
-	t.findLinks()
 	nodes := slices.DeleteFunc(slices.Clone(t.nodes), func(n *node) bool {
 		if n.moved {
 			return n.evicted || !n.was.exists && !n.left.exists
 		}
-		return !n.file.changed()
+		return !n.file.changed() || n.at.name == "" && n != t.top
 	})
 	if len(paths) > 0 {
 		nodes = limit(nodes, paths)
@@ -293,7 +295,7 @@ func (r *rootPlan) collect(t *tree, paths []string) {
 		}
 		if p := pathOf(n.at, now); n.alive() {
 			it.from = p
-		} else if (n.left.exists || !n.moved) && n.at.name != "" && !claimed[p] && (n.moved || n.file.livePath() == "") {
+		} else if (n.left.exists || !n.moved) && !claimed[p] && (n.moved || n.file.livePath() == "") {
 			// A later step deleted it, but may have put an equal in its place.
 			it.from, claimed[p] = p, true
 			it.moves = n.moved && n.was != spot{n.at.parent, n.at.name, true}
@@ -368,7 +370,7 @@ func (r *rootPlan) examine(t *tree, n *node, it *item) bool {
 		// It is as it was, but perhaps for its time.
 		it.content = nil
 		if !it.moves {
-			it.quiet = it.now.IsDir() || it.now.Mtime != it.after.Mtime
+			it.quiet = it.now.Mtime != it.after.Mtime || it.now.IsDir() && (f.touched || !f.chmod)
 			return it.now.Mtime != it.want.Mtime || it.now.IsDir()
 		}
 	} else if visible && r.changedSince(f, it) {
@@ -394,7 +396,7 @@ func (r *rootPlan) examine(t *tree, n *node, it *item) bool {
 
 func (r *rootPlan) examineAbsent(n *node, it *item, expected bool) bool {
 	f := n.file
-	if !n.moved && (!f.written || f.livePath() != "" && !n.alive() || n.at.name == "") {
+	if !n.moved && (!f.written || f.livePath() != "" && !n.alive()) {
 		return false
 	}
 	if expected || !n.moved || n.left.exists {
@@ -407,6 +409,9 @@ func (r *rootPlan) examineAbsent(n *node, it *item, expected bool) bool {
 	// A folder can be made again, but not what it held.
 	if it.want == nil || it.content != nil && it.content.lost || it.want.IsDir() && n.removal == nil {
 		it.conflict, it.dropped = errLost.Error()+", so it cannot come back", true
+		if n.removal == nil {
+			it.conflict = "moved or deleted outside the sandbox since, so it cannot come back"
+		}
 	}
 	return true
 }

@@ -6,6 +6,7 @@
 package undo
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"iter"
@@ -228,6 +229,50 @@ func (h *history) addIncomplete(c choice) {
 			c.steps[u.key] = false
 		}
 	}
+}
+
+// withoutDetours returns the records, but for other steps that were undone before
+// anything else happened, and their undos. An undo takes the shortest way back,
+// on which the journal can lose sight of which file is which. copies maps
+// the files that those undos made anew to the ones that they stand for.
+func (h *history) withoutDetours(c choice) (records []*journal.Record, copies map[journal.ID]journal.ID) {
+	skipped := map[stepKey]bool{}
+	for _, u := range slices.Backward(h.latest) {
+		if !u.finished || u.isUndone() {
+			continue
+		}
+		detour, start := map[stepKey]bool{u.key: true}, u.first
+		for _, key := range u.targets {
+			// To undo an undo is no detour: the content has changed places in the trash.
+			if s := h.steps[key]; s != nil && s.undoneBy == u && s.isUndone() && !s.isUndo {
+				detour[key], start = true, min(start, s.first)
+			} else {
+				start = 0
+			}
+		}
+		if start != 0 && !slices.ContainsFunc(h.latest, func(s *step) bool {
+			if detour[s.key] {
+				_, chosen := c.steps[s.key]
+				return chosen
+			}
+			return !skipped[s.key] && s.last > start && s.first < u.last
+		}) {
+			maps.Copy(skipped, detour)
+		}
+	}
+	copies = map[journal.ID]journal.ID{}
+	var last *journal.Record
+	for _, rec := range h.Records {
+		switch {
+		case !skipped[keyOf(rec)]:
+			records = append(records, rec)
+		case rec.Op == journal.Restore:
+			last = rec
+		case rec.Op == journal.After && last != nil && rec.Ref == last.Seq:
+			copies[rec.State.ID] = cmp.Or(copies[last.State.ID], last.State.ID)
+		}
+	}
+	return records, copies
 }
 
 // inEffect reports whether rec belongs to c and has not been undone by a step outside it.

@@ -202,7 +202,7 @@ func (t *Trash) content(rec *journal.Record) (v *version, done func()) {
 		return &version{size: rec.State.Size, base: rec}, func() {}
 	}
 	tree := replay(t.history.Records, func(r *journal.Record) (bool, bool) { return r == rec, true })[0]
-	tree.findLinks()
+	tree.findLinks(nil)
 	for _, n := range tree.nodes {
 		if n.file.first == rec {
 			v = tree.versionAt(n.file, rec.Seq)
@@ -250,9 +250,20 @@ type Target struct {
 // Restore brings entries back. Within their root that is a step, which first puts
 // what is in the way in the trash if force is set. Anywhere else they are copied.
 func (t *Trash) Restore(targets []Target, force bool) (Result, error) {
-	p := &Plan{ws: t.ws, op: "trash restore", targets: []string{partly}}
+	p := &Plan{ws: t.ws, basis: t.history, op: "trash restore", targets: []string{partly}}
 	roots := map[string]*rootPlan{}
 	var outside []*rootPlan
+	// A folder's own record has the time at which it was emptied.
+	type inStep struct {
+		id   journal.ID
+		step stepKey
+	}
+	times := map[inStep]int64{}
+	for _, rec := range slices.Backward(t.history.Records) {
+		if rec.Op == journal.Touch {
+			times[inStep{rec.State.ID, keyOf(rec)}] = rec.State.Mtime
+		}
+	}
 	for _, target := range targets {
 		root := target.Log.Root
 		top, inside := strings.CutPrefix(target.To, root+"/")
@@ -267,7 +278,10 @@ func (t *Trash) Restore(targets []Target, force bool) (Result, error) {
 			defer r.live.close()
 		}
 		for _, rec := range append([]*journal.Record{target.Record}, target.Members...) {
-			it := &item{to: top + rec.Path[len(target.Path):], want: &rec.State, source: rec}
+			it := &item{to: top + rec.Path[len(target.Path):], want: new(rec.State), source: rec}
+			if mtime, ok := times[inStep{rec.State.ID, keyOf(rec)}]; ok && rec.State.IsDir() {
+				it.want.Mtime = mtime
+			}
 			if rec.State.IsRegular() {
 				var done func()
 				it.content, done = t.content(rec)
@@ -338,14 +352,17 @@ func (r *rootPlan) copyOut() error {
 	if s, _ := r.live.stat(items[0].to); s.Mode != 0 {
 		return hint.Errorf("outside the workspace there is no trash to keep it in: choose a new name with --to", "%s exists", text.Safe(path.Join(r.live.root, items[0].to)))
 	}
+	inodes := map[journal.ID]string{}
 	for _, it := range items {
 		dir, err := r.live.handle(path.Dir(it.to))
 		if err == nil {
 			switch at := (journal.At{Dir: dir, Name: path.Base(it.to)}); {
 			case it.want.IsDir():
 				err = unix.Mkdirat(dir, at.Name, 0o700)
+			case it.linked && inodes[it.want.ID] != "":
+				err = unix.Linkat(int(r.live.top.Fd()), inodes[it.want.ID], dir, at.Name, 0)
 			case it.want.IsRegular():
-				err = createCopy(at, it.content, it.want)
+				inodes[it.want.ID], err = it.to, createCopy(at, it.content, it.want)
 			default:
 				err = makeSpecial(at, it.want)
 			}

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/belay-sandbox/belay/internal/journal"
+	"github.com/belay-sandbox/belay/internal/text"
 )
 
 func (it *item) leaves() bool { return !it.dropped && it.from != "" && (it.moves || it.to == "") }
@@ -70,9 +71,12 @@ func (r *rootPlan) makeWay() {
 		}
 	}
 	for _, it := range r.ordered((*item).arrives, to) {
-		if first := w.taken[it.to]; first != nil {
-			if it.dropped = true; !first.isDir() || !it.isDir() || it.from != "" {
-				it.conflict = "someone else made another " + path.Base(it.to) + " in between; only the earlier one would come back"
+		if first := w.rival(it.to); first != nil {
+			if !first.isDir() || !it.isDir() || it.from != "" {
+				it.conflict = "someone else made another " + text.Safe(first.to) + " in between; only the earlier one would come back"
+			}
+			if it.dropped = it.from == ""; !it.dropped {
+				it.to, it.evicts = "", true // its present name may be needed
 			}
 			continue
 		}
@@ -91,6 +95,16 @@ func (r *rootPlan) makeWay() {
 			w.evict(p, s, isObject, cmp.Or(it.conflict, "something else is in its place"))
 		}
 	}
+}
+
+// rival returns the item that has taken p, or that is no folder and has taken a path above it.
+func (w *way) rival(p string) *item {
+	for above := p; above != ""; above = parent(above) {
+		if it := w.taken[above]; it != nil && (above == p || !it.isDir()) {
+			return it
+		}
+	}
+	return nil
 }
 
 // occupant returns what will be at p unless something is done about it, and its path now.
