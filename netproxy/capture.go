@@ -1,0 +1,196 @@
+package netproxy
+
+import (
+	"encoding/binary"
+	"errors"
+	"io"
+	"net/netip"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/belay-sandbox/belay/dnsguard"
+	"github.com/belay-sandbox/belay/policy"
+)
+
+const loopbackIndex = 1 // in every network namespace
+
+// capture serves programs that ignore proxy variables. It routes everything to lo, where nftables redirects
+// TCP to one listener and rejects the rest. It only adds a way to reach the proxy: the sandbox is confined by
+// having no other interface, so no guarantee rests on these rules.
+func (p *Proxy) capture(inside SocketFunc) (ipv6 bool, err error) {
+	// The rules come first. With routes but no rules, a connection would wait for its timeout.
+	if err := p.installRules(inside); err != nil {
+		return false, err
+	}
+	routing, err := openNetlink(inside, unix.NETLINK_ROUTE)
+	if err != nil {
+		return false, err
+	}
+	defer routing.Close()
+	start := func(self netip.Addr, listener netip.AddrPort) error {
+		if _, err := p.listen(inside, listener, (*client).serveCaptured); err != nil {
+			return err
+		}
+		return tellKernel(routing, routeToSelf(self))
+	}
+	self4, self6 := dnsguard.Self()
+	if err := start(self4, loopback(capturePort)); err != nil {
+		return false, err
+	}
+	return start(self6, loopback6(capturePort)) == nil, nil
+}
+
+func (p *Proxy) installRules(inside SocketFunc) error {
+	socket, err := openNetlink(inside, unix.NETLINK_NETFILTER)
+	if err != nil {
+		return err
+	}
+	// Closing this socket soon after a change can wait for the kernel's clean-up work.
+	time.AfterFunc(time.Second, func() { _ = socket.Close() })
+
+	// The library cannot be given a socket, and a Go program cannot enter another user's network namespace.
+	// Its dial hook hands over the finished batch.
+	conn, err := nftables.New(nftables.WithTestDial(func(batch []netlink.Message) ([]netlink.Message, error) {
+		if len(batch) == 0 {
+			return nil, io.EOF
+		}
+		return nil, tellKernel(socket, batch)
+	}))
+	if err != nil {
+		return err
+	}
+	table := conn.AddTable(&nftables.Table{Name: "belay", Family: nftables.TableFamilyINet})
+	addChain := func(typ nftables.ChainType, priority *nftables.ChainPriority, rest ...expr.Any) {
+		chain := conn.AddChain(&nftables.Chain{
+			Name: string(typ), Table: table, Type: typ, Hooknum: nftables.ChainHookOutput, Priority: priority,
+		})
+		self4, self6 := dnsguard.Self()
+		for _, local := range [][]byte{{127}, self4.AsSlice(), netip.IPv6Loopback().AsSlice(), self6.AsSlice()} {
+			conn.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: acceptTo(local)})
+		}
+		conn.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: rest})
+	}
+	addChain(nftables.ChainTypeNAT, nftables.ChainPriorityNATDest,
+		&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1},
+		&expr.Cmp{Register: 1, Data: []byte{unix.IPPROTO_TCP}},
+		&expr.Immediate{Register: 1, Data: binary.BigEndian.AppendUint16(nil, capturePort)},
+		&expr.Redir{RegisterProtoMin: 1})
+	// A drop on the way out fails the sender's system call at once, and needs no further kernel module.
+	addChain(nftables.ChainTypeFilter, nftables.ChainPriorityFilter, &expr.Verdict{Kind: expr.VerdictDrop})
+	return conn.Flush()
+}
+
+// acceptTo is the rule that accepts packets whose destination begins with prefix.
+func acceptTo(prefix []byte) []expr.Any {
+	family, offset := byte(unix.NFPROTO_IPV4), uint32(16)
+	if len(prefix) > 4 {
+		family, offset = unix.NFPROTO_IPV6, 24
+	}
+	return []expr.Any{
+		&expr.Meta{Key: expr.MetaKeyNFPROTO, Register: 1},
+		&expr.Cmp{Register: 1, Data: []byte{family}},
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: offset, Len: uint32(len(prefix))},
+		&expr.Cmp{Register: 1, Data: prefix},
+		&expr.Verdict{Kind: expr.VerdictAccept},
+	}
+}
+
+// routeToSelf gives lo the address self and the default route.
+func routeToSelf(self netip.Addr) []netlink.Message {
+	family, kind, scope := byte(unix.AF_INET), byte(unix.RTN_UNICAST), byte(unix.RT_SCOPE_LINK)
+	if self.Is6() {
+		// IPv6 turns any other kind of route through lo into "unreachable".
+		family, kind, scope = unix.AF_INET6, unix.RTN_LOCAL, unix.RT_SCOPE_HOST
+	}
+	index := binary.NativeEndian.AppendUint32(nil, loopbackIndex)
+	message := func(typ netlink.HeaderType, head []byte, attribute uint16, value []byte) netlink.Message {
+		attributes, _ := netlink.MarshalAttributes([]netlink.Attribute{{Type: attribute, Data: value}})
+		data := append(head, attributes...)
+		return netlink.Message{Data: data, Header: netlink.Header{
+			Length: uint32(unix.NLMSG_HDRLEN + len(data)), Type: typ, Flags: netlink.Request | netlink.Create,
+		}}
+	}
+	ifaddrmsg := append([]byte{family, byte(self.BitLen()), unix.IFA_F_NODAD, unix.RT_SCOPE_UNIVERSE}, index...)
+	rtmsg := []byte{family, 0, 0, 0, unix.RT_TABLE_MAIN, unix.RTPROT_STATIC, scope, kind, 0, 0, 0, 0}
+	return []netlink.Message{
+		message(unix.RTM_NEWADDR, ifaddrmsg, unix.IFA_LOCAL, self.AsSlice()),
+		message(unix.RTM_NEWROUTE, rtmsg, unix.RTA_OIF, index),
+	}
+}
+
+func openNetlink(socket SocketFunc, protocol int) (*os.File, error) {
+	fd, err := socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, protocol)
+	if err != nil {
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), "netlink"), nil
+}
+
+// tellKernel sends messages and returns the first error. The kernel has answered by the time sendto returns.
+func tellKernel(socket *os.File, messages []netlink.Message) error {
+	var packet []byte
+	for _, m := range messages {
+		m.Header.Flags &^= netlink.Acknowledge | netlink.Echo // errors are sent regardless
+		b, err := m.MarshalBinary()
+		if err != nil {
+			return err
+		}
+		packet = append(packet, b...)
+	}
+	fd := int(socket.Fd())
+	if err := unix.Sendto(fd, packet, 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}); err != nil {
+		return err
+	}
+	var reply [unix.NLMSG_HDRLEN + 4]byte // an error's code follows its header
+	if _, _, err := unix.Recvfrom(fd, reply[:], unix.MSG_DONTWAIT); errors.Is(err, unix.EAGAIN) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	return syscall.Errno(-int32(binary.NativeEndian.Uint32(reply[unix.NLMSG_HDRLEN:])))
+}
+
+func (c *client) serveCaptured() {
+	dst, err := c.originalDestination()
+	if err != nil || dst.Addr().IsLoopback() { // the latter came to the listener directly
+		c.abort()
+		return
+	}
+	c.findStep(dst)
+	l, err := c.openTunnel(c.proxy.targetOf(policy.Host{Addr: dst.Addr()}, dst.Port()))
+	if err != nil {
+		c.abort()
+		return
+	}
+	c.runTunnel(l, nil)
+}
+
+// originalDestination asks where the program meant to connect. x/sys has no call for SO_ORIGINAL_DST, so
+// this borrows two whose results have room for the socket address, at their start.
+func (c *client) originalDestination() (dst netip.AddrPort, err error) {
+	raw, err := c.conn.SyscallConn()
+	if err != nil {
+		return dst, err
+	}
+	controlErr := raw.Control(func(fd uintptr) {
+		if addrPort(c.conn.LocalAddr()).Addr().Is4() {
+			var v4 *unix.IPv6Mreq
+			if v4, err = unix.GetsockoptIPv6Mreq(int(fd), unix.SOL_IP, unix.SO_ORIGINAL_DST); err == nil {
+				dst = netip.AddrPortFrom(netip.AddrFrom4([4]byte(v4.Multiaddr[4:])), binary.BigEndian.Uint16(v4.Multiaddr[2:]))
+			}
+			return
+		}
+		var v6 *unix.IPv6MTUInfo
+		if v6, err = unix.GetsockoptIPv6MTUInfo(int(fd), unix.SOL_IPV6, unix.SO_ORIGINAL_DST); err == nil {
+			port := binary.BigEndian.Uint16(binary.NativeEndian.AppendUint16(nil, v6.Addr.Port))
+			dst = netip.AddrPortFrom(netip.AddrFrom16(v6.Addr.Addr).Unmap(), port)
+		}
+	})
+	return dst, errors.Join(controlErr, err)
+}

@@ -1,0 +1,85 @@
+package netproxy
+
+import (
+	"encoding/binary"
+	"fmt"
+	"io"
+	"net/netip"
+	"os"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const loginPollInterval = 250 * time.Millisecond
+
+// publishLogins holds each port on the host only while a program in the sandbox listens on it. An agent's
+// preset names the same port in every session: if the first one kept it, the browser would hand that
+// sandbox the login of any other, and the agent could not log in on the host either.
+func (p *Proxy) publishLogins(inside SocketFunc, ports []uint16) {
+	type login struct {
+		listeners []io.Closer
+		told      bool
+	}
+	logins := make([]login, len(ports))
+	var diag *os.File
+	for {
+		select {
+		case <-time.After(loginPollInterval):
+		case <-p.ctx.Done():
+			_ = diag.Close()
+			return
+		}
+		if diag == nil {
+			diag, _ = openNetlink(inside, unix.NETLINK_SOCK_DIAG)
+		}
+		// A kernel without the tcp_diag module does not find the proxy either. There the ports are always held.
+		blind := diag == nil || !listens(diag, loopback(p.httpPort))
+		for i, port := range ports {
+			l := &logins[i]
+			if !blind && !listens(diag, loopback(port)) && !listens(diag, loopback6(port)) {
+				p.disown(l.listeners)
+				*l = login{}
+			} else if l.listeners == nil {
+				var err error
+				l.listeners, err = p.listenOnLocalhost(unix.Socket, port, func(c *client) { c.servePublished(inside, port, "network.login_ports") })
+				if err != nil && !blind && !l.told && p.ctx.Err() == nil {
+					l.told = true
+					p.gate.Notice(fmt.Sprintf("a browser cannot reach port %d in this sandbox until it is free on the host (%v)", port, err))
+				}
+			}
+		}
+	}
+}
+
+// listens asks sock_diag(7) whether a connection to addr would find a listener. Connecting would disturb it.
+func listens(diag *os.File, addr netip.AddrPort) bool {
+	var request struct { // struct inet_diag_req_v2
+		Header                 unix.NlMsghdr
+		Family, Protocol, _, _ uint8
+		States                 uint32
+		Port, _                [2]byte
+		Local, _               [16]byte
+		_                      uint32
+		Cookie                 uint64
+	}
+	family, _ := sockaddrOf(addr)
+	request.Header = unix.NlMsghdr{Len: uint32(binary.Size(request)), Type: unix.SOCK_DIAG_BY_FAMILY, Flags: unix.NLM_F_REQUEST}
+	request.Family, request.Protocol, request.States, request.Cookie = uint8(family), unix.IPPROTO_TCP, ^uint32(0), ^uint64(0)
+	binary.BigEndian.PutUint16(request.Port[:], addr.Port())
+	copy(request.Local[:], addr.Addr().AsSlice())
+	var reply unix.NlMsghdr // the rest of the message is discarded
+	return binary.Write(diag, binary.NativeEndian, request) == nil &&
+		binary.Read(diag, binary.NativeEndian, &reply) == nil && reply.Type == unix.SOCK_DIAG_BY_FAMILY
+}
+
+// disown closes listeners before the Proxy's end. Their connections stay open.
+func (p *Proxy) disown(listeners []io.Closer) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, l := range listeners {
+		_ = l.Close()
+	}
+	p.listeners = slices.DeleteFunc(p.listeners, func(l io.Closer) bool { return slices.Contains(listeners, l) })
+}

@@ -1,0 +1,113 @@
+package netproxy
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/belay-sandbox/belay/internal/hint"
+	"github.com/belay-sandbox/belay/policy"
+)
+
+// forwardPorts carries host_ports in, and publish and login_ports out.
+func (p *Proxy) forwardPorts(inside SocketFunc) error {
+	network := p.gate.Policy().Network
+	for _, port := range slices.Compact(slices.Sorted(slices.Values(network.HostPorts))) {
+		if slices.Contains(network.Publish, port) {
+			return hint.Errorf("remove it from one of them", "port %d is in both network.host_ports and network.publish", port)
+		}
+		if _, err := p.listenOnLocalhost(inside, port, func(c *client) { c.serveHostPort(port) }); err != nil {
+			return hint.Errorf("belay uses this port inside the sandbox: move the service to another", "network.host_ports: %w", err)
+		}
+	}
+	for _, port := range slices.Compact(slices.Sorted(slices.Values(network.Publish))) {
+		if slices.Contains([]uint16{dnsPort, capturePort}, port) {
+			return hint.Errorf("publish another port", "network.publish: port %d is belay's own inside the sandbox", port)
+		}
+		if _, err := p.listenOnLocalhost(unix.Socket, port, func(c *client) { c.servePublished(inside, port, "network.publish") }); err != nil {
+			return hint.Errorf("stop what uses that port on the host, or publish another", "network.publish: %w", err)
+		}
+	}
+	taken := slices.Concat(network.HostPorts, network.Publish, []uint16{dnsPort, capturePort})
+	logins := slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(network.LoginPorts))),
+		func(port uint16) bool { return slices.Contains(taken, port) })
+	if len(logins) > 0 {
+		p.serving.Go(func() { p.publishLogins(inside, logins) })
+	}
+	return nil
+}
+
+// listenOnLocalhost listens on both loopback addresses, since programs differ in which one localhost means.
+func (p *Proxy) listenOnLocalhost(socket SocketFunc, port uint16, serve func(*client)) ([]io.Closer, error) {
+	v4, err := p.listen(socket, loopback(port), serve)
+	if err != nil {
+		return nil, err
+	}
+	v6, err := p.listen(socket, loopback6(port), serve)
+	switch {
+	case err == nil:
+		return []io.Closer{v4, v6}, nil
+	case errors.Is(err, unix.EADDRINUSE):
+		p.disown([]io.Closer{v4})
+		return nil, err
+	}
+	return []io.Closer{v4}, nil // IPv6 is switched off
+}
+
+func localhost(port uint16) target { return target{policy.Host{Name: "localhost"}, port} }
+
+func (c *client) serveHostPort(port uint16) {
+	c.findStep(loopback(port))
+	r := &route{
+		client: c, target: localhost(port), rule: "network.host_ports",
+		addrs: []netip.AddrPort{loopback(port), loopback6(port)},
+	}
+	if l, err := r.dial(c.ctx, true); err != nil {
+		c.abort()
+	} else {
+		c.relay(l, func() error { return nil })
+	}
+}
+
+// servePublished is the one case in which the client is on the host and the link leads into the sandbox.
+func (c *client) servePublished(inside SocketFunc, port uint16, rule string) {
+	conn, err := connect(inside, loopback(port))
+	if err != nil {
+		conn, err = connect(inside, loopback6(port))
+	}
+	if err != nil {
+		c.abort()
+		return
+	}
+	e := c.event("publish", localhost(port))
+	e.Rule = rule
+	if l, err := c.newLink(conn, e); err == nil {
+		c.relay(l, func() error { return nil })
+	}
+}
+
+func connect(socket SocketFunc, addr netip.AddrPort) (net.Conn, error) {
+	domain, sockaddr := sockaddrOf(addr)
+	fd, err := socket(domain, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	file := os.NewFile(uintptr(fd), addr.String())
+	defer file.Close()
+	// On loopback, connect only waits if the server's backlog is full.
+	timeout := unix.NsecToTimeval(connectInwardTimeout.Nanoseconds())
+	_ = unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_SNDTIMEO, &timeout)
+	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+		err = unix.Connect(fd, sockaddr)
+	}
+	if err != nil && !errors.Is(err, unix.EISCONN) {
+		return nil, fmt.Errorf("connect to %s: %w", addr, err)
+	}
+	return net.FileConn(file)
+}

@@ -1,0 +1,195 @@
+// Package netproxy is a sandbox's only way out: an HTTP proxy, a SOCKS5 proxy and the capture of plain TCP.
+//
+// It runs outside the sandbox, on sockets that were made inside. Whichever way a connection comes in, it
+// takes the one path in route.go: decide, resolve, check each address, dial that address. Nothing that a
+// client sends is trusted, nor any reply from DNS. The policy, the host's roots and its upstream proxy are.
+package netproxy
+
+import (
+	"context"
+	"crypto/x509"
+	"io"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/belay-sandbox/belay/dnsguard"
+	"github.com/belay-sandbox/belay/internal/gate"
+	"github.com/belay-sandbox/belay/internal/hostexec"
+	"github.com/belay-sandbox/belay/internal/llm"
+)
+
+// Config is what a Proxy needs.
+type Config struct {
+	Gate *gate.Gate
+	// Environ is the host's environment, for credentials, the upstream proxy and SSL_CERT_FILE.
+	Environ []string
+	// Writable are the places from which no credential command, credential file or root is taken.
+	Writable hostexec.Writable
+	// StateDir is the workspace's state folder. It may be empty.
+	StateDir string
+	// Step returns the step that owns a "tcp" or "udp" socket in the sandbox, or 0. It may be nil.
+	Step func(network string, client, server netip.AddrPort) uint64
+	// CertDir is the folder in which the sandbox will find those of Files that have no usual place.
+	CertDir string
+}
+
+func (c Config) getenv(names ...string) string {
+	for _, name := range names {
+		if value := lookupEnv(c.Environ, name); value != "" {
+			return value
+		}
+	}
+	return ""
+}
+
+func lookupEnv(env []string, name string) string {
+	for _, variable := range slices.Backward(env) {
+		if value, ok := strings.CutPrefix(variable, name+"="); ok {
+			return value
+		}
+	}
+	return ""
+}
+
+// A Proxy serves one sandbox.
+type Proxy struct {
+	config      Config
+	gate        *gate.Gate
+	resolver    *dnsguard.Resolver
+	names       dnsguard.Names
+	upstream    upstream
+	credentials []credential
+	authority   *authority // nil unless the policy had a host to inspect at the start
+	caFile      [][]byte
+	roots       func() *x509.CertPool
+	llm         *llm.Proxy
+	rate        bucket
+	pipes       chan *pipe
+
+	httpPort, socksPort uint16
+	shared              bool // the sandbox uses the host's own network
+
+	server func() handoff // the HTTP server, started on first use
+
+	ctx     context.Context
+	cancel  context.CancelFunc
+	serving sync.WaitGroup
+
+	mu        sync.Mutex
+	listeners []io.Closer
+	clients   map[*client]struct{}
+}
+
+// New reads the credentials and, if a host is to be inspected, makes the session's CA. Follow it with Start
+// or StartShared.
+func New(ctx context.Context, config Config) (*Proxy, error) {
+	if config.Step == nil {
+		config.Step = func(string, netip.AddrPort, netip.AddrPort) uint64 { return 0 }
+	}
+	pol := config.Gate.Policy()
+	p := &Proxy{
+		config:   config,
+		gate:     config.Gate,
+		resolver: dnsguard.NewResolver(pol.Network.DNS),
+		upstream: upstreamOf(pol, config),
+		pipes:    make(chan *pipe, maxPipes),
+		clients:  map[*client]struct{}{},
+	}
+	for range maxPipes {
+		p.pipes <- nil // made when first needed
+	}
+	taken := slices.Concat(pol.Network.HostPorts, pol.Network.Publish, pol.Network.LoginPorts)
+	p.httpPort, p.socksPort = freePort(usualHTTPPort, taken), freePort(usualSOCKSPort, taken)
+
+	var err error
+	if p.caFile, err = readCAFile(pol.Network.CAFile, config); err != nil {
+		return nil, err
+	}
+	if p.credentials, err = loadCredentials(ctx, pol, config); err != nil {
+		return nil, err
+	}
+	if len(p.credentials) > 0 || len(pol.LLM.Hosts) > 0 || restrictsRequests(pol) {
+		if p.authority, err = newAuthority(); err != nil {
+			return nil, err
+		}
+	}
+	secrets := make([]string, len(p.credentials))
+	for i, c := range p.credentials {
+		secrets[i] = c.real
+	}
+	p.llm = llm.New(llm.Config{Gate: p.gate, Secrets: secrets, StateDir: config.StateDir})
+	p.ctx, p.cancel = context.WithCancel(context.Background())
+	p.server, p.roots = sync.OnceValue(p.startServer), sync.OnceValue(p.rootPool)
+	return p, nil
+}
+
+// Environ returns env, the sandbox's environment, with the proxy, CA and stand-in variables in place.
+func (p *Proxy) Environ(env []string) []string {
+	set := map[string]string{"BELAY_SOCKS5": loopback(p.socksPort).String()}
+	for _, name := range []string{"HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"} {
+		// Not socks5://, even in ALL_PROXY: several clients fail on that.
+		set[name] = "http://" + loopback(p.httpPort).String()
+		set[strings.ToLower(name)] = set[name]
+	}
+	direct := "localhost,127.0.0.1,::1,0.0.0.0"
+	if p.shared {
+		direct = ""                     // localhost is the host's, which only the proxy may reach
+		set["NODE_USE_ENV_PROXY"] = "1" // there is no capture to fall back on
+	}
+	set["NO_PROXY"], set["no_proxy"] = direct, direct
+	if p.authority != nil {
+		maps.Copy(set, trustVariables(p.config.CertDir, env))
+	}
+	for _, c := range p.credentials {
+		set[c.Env] = c.standIn
+	}
+	env = slices.DeleteFunc(slices.Clone(env), func(variable string) bool {
+		name, value, _ := strings.Cut(variable, "=")
+		_, replaced := set[name]
+		return replaced || p.holdsSecret(value)
+	})
+	for _, name := range slices.Sorted(maps.Keys(set)) {
+		if set[name] != "" {
+			env = append(env, name+"="+set[name])
+		}
+	}
+	return env
+}
+
+// Reload closes the connections that the live policy would not have let through as they are.
+func (p *Proxy) Reload() {
+	if p.authority == nil && restrictsRequests(p.gate.Policy()) {
+		p.gate.Notice("methods and paths need a certificate authority, which this session lacks: HTTPS to those hosts is refused until you restart it")
+	}
+	for _, c := range p.openClients() {
+		c.recheck()
+	}
+}
+
+// Close ends all connections, and returns when they have been logged.
+func (p *Proxy) Close() {
+	p.mu.Lock()
+	p.cancel()
+	listeners := p.listeners
+	p.listeners = nil
+	p.mu.Unlock()
+	for _, l := range listeners {
+		_ = l.Close()
+	}
+	for _, c := range p.openClients() {
+		c.abort()
+	}
+	p.serving.Wait()
+	for len(p.pipes) > 0 {
+		(<-p.pipes).close()
+	}
+}
+
+func (p *Proxy) openClients() []*client {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return slices.Collect(maps.Keys(p.clients))
+}

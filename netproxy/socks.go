@@ -1,0 +1,128 @@
+package netproxy
+
+import (
+	"bufio"
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/belay-sandbox/belay/policy"
+)
+
+// From RFC 1928.
+const (
+	socksVersion  = 5
+	socksNoAuth   = 0
+	socksNoMethod = 0xff
+	socksConnect  = 1
+	socksIPv4     = 1
+	socksName     = 3
+	socksIPv6     = 4
+)
+
+// A socksStatus is the code in a reply.
+type socksStatus byte
+
+const (
+	socksOK          socksStatus = 0
+	socksFailure     socksStatus = 1
+	socksNotAllowed  socksStatus = 2
+	socksUnreachable socksStatus = 4
+	socksRefused     socksStatus = 5
+	socksBadCommand  socksStatus = 7
+	socksBadAddress  socksStatus = 8
+)
+
+func (s socksStatus) Error() string { return fmt.Sprintf("SOCKS status %d", byte(s)) }
+
+func (s socksStatus) reply() []byte {
+	return []byte{socksVersion, byte(s), 0, socksIPv4, 0, 0, 0, 0, 0, 0}
+}
+
+func (c *client) serveSOCKS() {
+	c.findStep(addrPort(c.conn.LocalAddr()))
+	in := bufio.NewReaderSize(c.conn, 512)
+	_ = c.conn.SetReadDeadline(time.Now().Add(handshakeTimeout))
+	t, err := readSOCKS(in, c.conn)
+	if err != nil {
+		if status, ok := errors.AsType[socksStatus](err); ok {
+			_, _ = c.conn.Write(status.reply())
+		}
+		c.linger()
+		return
+	}
+	_ = c.conn.SetReadDeadline(time.Time{})
+	l, err := c.openTunnel(c.proxy.targetOf(t.host, t.port))
+	if err != nil {
+		_, _ = c.conn.Write(socksStatusOf(err).reply())
+		c.linger()
+	} else if _, err := c.conn.Write(socksOK.reply()); err == nil {
+		c.runTunnel(l, buffered(in))
+	}
+}
+
+func socksStatusOf(err error) socksStatus {
+	if _, ok := errors.AsType[*refusal](err); ok {
+		return socksNotAllowed
+	} else if errors.Is(err, unix.ECONNREFUSED) {
+		return socksRefused
+	}
+	return socksUnreachable
+}
+
+// readSOCKS answers the greeting and reads the request. An error that is a socksStatus is for the client.
+func readSOCKS(in io.Reader, out io.Writer) (target, error) {
+	var err error
+	read := func(n byte) []byte {
+		b := make([]byte, n)
+		if err == nil {
+			_, err = io.ReadFull(in, b)
+		}
+		return b
+	}
+	if read(1)[0] != socksVersion {
+		return target{}, errors.New("not SOCKS5")
+	}
+	methods := read(read(1)[0])
+	if err != nil {
+		return target{}, err
+	}
+	if bytes.IndexByte(methods, socksNoAuth) < 0 {
+		_, _ = out.Write([]byte{socksVersion, socksNoMethod})
+		return target{}, errors.New("the client insists on authentication")
+	}
+	_, err = out.Write([]byte{socksVersion, socksNoAuth})
+
+	head := read(4)
+	var name string
+	switch head[3] {
+	case socksIPv4:
+		name = netip.AddrFrom4([4]byte(read(4))).String()
+	case socksIPv6:
+		name = netip.AddrFrom16([16]byte(read(16))).String()
+	case socksName:
+		name = string(read(read(1)[0]))
+	default:
+		if err == nil {
+			return target{}, socksBadAddress
+		}
+	}
+	port := binary.BigEndian.Uint16(read(2))
+	if err != nil {
+		return target{}, err
+	}
+	host, err := policy.ParseHost(name)
+	switch {
+	case head[1] != socksConnect:
+		return target{}, socksBadCommand
+	case head[0] != socksVersion || err != nil || port == 0:
+		return target{}, socksFailure
+	}
+	return target{host, port}, nil
+}
