@@ -1,0 +1,49 @@
+package sandbox
+
+import (
+	"context"
+
+	"github.com/belay-sandbox/belay/internal/approve"
+	"github.com/belay-sandbox/belay/policy"
+)
+
+// approvals holds the questions that wait for a person.
+type approvals struct {
+	broker   *approve.Broker
+	notifier approve.Notifier
+}
+
+func (s *Sandbox) openApprovals() {
+	s.notifier.Host = s.writable
+	if s.config.Terminal != nil {
+		s.notifier.Terminal = s.config.Terminal
+	}
+	s.broker = approve.NewBroker(approve.Config{
+		Policy: s.gate.Policy, Record: s.record, Save: s.saveApproval, NoAsk: s.config.NoAsk, Announce: s.announceQuestion,
+	})
+}
+
+func (s *Sandbox) ask(ctx context.Context, _ policy.Decision, e Event) (yes bool, whyNot string) {
+	return s.broker.Ask(ctx, e)
+}
+
+func (s *Sandbox) announceQuestion(ctx context.Context, q approve.Question) {
+	if s.config.Approve != nil {
+		_ = s.broker.Answer(approve.Answer{ID: q.ID, Allow: s.config.Approve(ctx, q.Event), Scope: approve.Once}) // it may be settled
+		return
+	}
+	s.notifier.Alert(q.What(), "belay approve "+q.ID)
+}
+
+func (s *Sandbox) saveApproval(a policy.Approval) error {
+	if err := policy.Save(s.workspace.Saved(), a); err != nil {
+		return err
+	}
+	return s.reload()
+}
+
+func (s *Sandbox) closeApprovals() {
+	if s.broker != nil {
+		s.broker.Close()
+	}
+}
