@@ -10,6 +10,7 @@ import (
 
 	"github.com/belay-sandbox/belay/internal/hint"
 	"github.com/belay-sandbox/belay/internal/text"
+	"github.com/belay-sandbox/belay/sandbox"
 )
 
 // Exit statuses of belay's own. `run` and `exec` otherwise exit as their command did.
@@ -31,6 +32,7 @@ func (e exitError) Error() string { return fmt.Sprintf("status %d: %v", e.status
 func exitWith(status int, err error) error { return exitError{status, err} }
 
 func main() {
+	sandbox.Init()
 	err := rootCommand().Execute()
 	if err == nil {
 		return
@@ -45,7 +47,8 @@ func main() {
 
 // printError prints each error of a list (anything with Unwrap() []error) on its own, with its hint.
 func printError(w io.Writer, err error) {
-	if list, ok := err.(interface{ Unwrap() []error }); ok {
+	// fmt.Errorf with two %w unwraps to a list too, but says more than its parts.
+	if list, ok := err.(interface{ Unwrap() []error }); ok && errors.Join(list.Unwrap()...).Error() == err.Error() {
 		for _, e := range list.Unwrap() {
 			printError(w, e)
 		}

@@ -56,15 +56,18 @@ func rootCommand() *cobra.Command {
 	}
 	root.PersistentFlags().StringVarP(&g.dir, "workspace", "C", "",
 		"use `DIR` as the workspace (default: the nearest folder upward with belay.yaml or .git)")
-	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
-		return hint.Errorf("see `"+cmd.CommandPath()+" --help`", "%w", err)
-	})
+	root.SetFlagErrorFunc(flagError)
+	root.AddCommand(runCommand(g), execCommand(), psCommand(), stopCommand(), homeCommand(g))
 	root.AddCommand(policyCommands(g)...)
 	root.AddCommand(undoCommands(g)...)
 	root.AddCommand(watchCommands(g)...)
 	root.AddCommand(doctorCommands(g)...)
 	root.AddCommand(versionCommand())
 	return root
+}
+
+func flagError(cmd *cobra.Command, err error) error {
+	return hint.Errorf("see `"+cmd.CommandPath()+" --help`", "%w", err)
 }
 
 func versionCommand() *cobra.Command {
