@@ -1,0 +1,50 @@
+# The binary is static. Only the race detector needs cgo.
+export CGO_ENABLED := 0
+export BELAY := $(CURDIR)/bin/belay
+
+LINT := .tools/golangci-lint-v2.15.0/golangci-lint
+ROOTLESS := -exec $(CURDIR)/scripts/rootless
+BENCHES ?= $(filter-out internal,$(notdir $(wildcard bench/*)))
+SOAK ?= 10m
+FUZZ ?= 2m
+
+.PHONY: build demo install dist test test-all race soak fuzz lint vulncheck bench
+
+build: ## build bin/belay
+	go build -trimpath -o $(BELAY) ./cmd/belay
+
+demo: build ## show belay at work in a scratch repository
+	@scripts/demo $(BELAY)
+
+install: ## install under ~/.local, or /usr/local for root; PREFIX and DESTDIR move it
+	packaging/install
+
+dist: ## archives, .deb and .rpm in dist/
+	packaging/dist
+
+test: ## the quick tests; root runs them as an ordinary user too
+	go test -count=1 -timeout 20m ./...
+	[ "$$(id -u)" != 0 ] || go test -count=1 -timeout 20m $(ROOTLESS) ./...
+
+test-all: race ## also real agents, stress and crash tests, Debian's kernel under QEMU, arm64 and a short soak
+	test/kernel/fetch
+	BELAY_TEST_LONG=1 go test -count=1 -timeout 40m ./...
+
+race: ## the quick tests under the race detector
+	CGO_ENABLED=1 go test -count=1 -timeout 30m -race ./...
+
+fuzz: ## run each fuzz test for FUZZ
+	scripts/fuzz $(FUZZ)
+
+lint: $(LINT)
+	go vet ./...
+	$(LINT) run
+
+$(LINT):
+	GOBIN=$(CURDIR)/$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(subst .tools/golangci-lint-,,$(@D))
+
+vulncheck: ## needs the Go vulnerability database
+	go run golang.org/x/vuln/cmd/govulncheck@latest ./...
+
+bench: build ## print the tables of docs/performance.md; BENCHES=start picks one
+	@for name in $(BENCHES); do go run ./bench/$$name || exit; done
