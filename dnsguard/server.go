@@ -159,7 +159,7 @@ func (s *Server) answer(ctx context.Context, query *dns.Msg, from asker) {
 		// If the policy says to ask, that is done for the connection, when the port is known.
 		v4, v6, ok := s.config.Names.assign(host.Name, time.Now())
 		if !ok {
-			s.refuse(ctx, policy.Decision{Rule: "bounds", Reason: "too many different names in one minute"}, host, from)
+			s.refuse(ctx, policy.Decision{Effect: policy.Deny, Rule: "bounds", Reason: "too many different names in one minute"}, host, from)
 			from.reply(query, dns.RcodeRefused)
 			return
 		}

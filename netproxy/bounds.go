@@ -23,7 +23,9 @@ const (
 )
 
 // bound is a refusal that no policy can lift.
-func bound(reason string) policy.Decision { return policy.Decision{Rule: "bounds", Reason: reason} }
+func bound(reason string) policy.Decision {
+	return policy.Decision{Effect: policy.Deny, Rule: "bounds", Reason: reason}
+}
 
 // A bucket enforces network.rate: Count connections at once, and then Count in every Per.
 type bucket struct {

@@ -130,7 +130,7 @@ func (c *client) recheck() {
 	c.mu.Unlock()
 	for _, pm := range permits {
 		// What a person allowed stays open while the policy still says to ask.
-		if d := pm.judge(c.proxy.gate.Policy()); d.Effect < pm.decision.Effect {
+		if d := pm.judge(c.proxy.gate.Policy()); d.Effect != policy.Allow && d.Effect != pm.decision.Effect {
 			d.Effect = policy.Deny
 			c.proxy.gate.Admit(c.ctx, d, pm.event)
 			c.abort()

@@ -103,7 +103,7 @@ func (r *route) checkRate() error {
 		return nil
 	}
 	return c.refuse(policy.Decision{
-		Rule: "network.rate", Reason: "too many new connections", Hint: "slow down, or raise network.rate",
+		Effect: policy.Deny, Rule: "network.rate", Reason: "too many new connections", Hint: "slow down, or raise network.rate",
 	}, c.event("connect", r.target), http.StatusTooManyRequests)
 }
 
@@ -192,7 +192,7 @@ func (r *route) reachesPage(conn net.Conn) bool {
 }
 
 func pageRefusal() policy.Decision {
-	return policy.Decision{Rule: "approvals", Reason: "this port is belay's approval page, which no sandbox may reach"}
+	return policy.Decision{Effect: policy.Deny, Rule: "approvals", Reason: "this port is belay's approval page, which no sandbox may reach"}
 }
 
 // failed logs that an allowed connection could not be made.

@@ -101,6 +101,7 @@ func (p *Proxy) inspects(pol *policy.Policy, t target) bool {
 func mayPassUnread(pol *policy.Policy, t target) policy.Decision {
 	if pol.Inspects(t.host, t.port) && (pol.IsLLM(t.host) || pol.Request(t.host, t.port, "", "").Effect == policy.Deny) {
 		return policy.Decision{
+			Effect: policy.Deny,
 			Rule:   "network.allowed",
 			Reason: "requests to this host must be inspected, and this connection cannot be",
 			Hint:   "connect again with HTTP or HTTPS; if inspection is new in the policy, restart the session",
@@ -110,7 +111,8 @@ func mayPassUnread(pol *policy.Policy, t target) policy.Decision {
 }
 
 func restrictsRequests(pol *policy.Policy) bool {
-	return slices.ContainsFunc(pol.Network.Allowed, func(r policy.HostRule) bool { return len(r.Methods)+len(r.Paths) > 0 })
+	rules := slices.Concat(pol.Network.Allowed, pol.Network.Blocked)
+	return slices.ContainsFunc(rules, func(r policy.HostRule) bool { return len(r.Methods)+len(r.Paths) > 0 })
 }
 
 func (c *client) checkHello(o *opening) error {
@@ -144,6 +146,7 @@ func (r *route) checkName(name string) error {
 			d.Reason += fmt.Sprintf(" (named inside a tunnel to %s)", r.target)
 		} else if c.proxy.inspects(pol, named) || c.proxy.inspects(pol, r.target) {
 			return policy.Decision{
+				Effect: policy.Deny,
 				Rule:   "network.allowed",
 				Reason: fmt.Sprintf("it is named inside a tunnel to %s, and one of the two is inspected", r.target),
 				Hint:   "connect to this host directly",
