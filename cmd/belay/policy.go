@@ -84,7 +84,8 @@ func policyCommands(g *globals) []*cobra.Command {
   belay policy explain read .env`,
 	}
 	return []*cobra.Command{
-		group(cmd, v.checkCommand(), v.showCommand(), v.explainCommand(), v.testCommand(), schemaCommand()),
+		group(cmd, v.checkCommand(), v.showCommand(), v.explainCommand(), v.testCommand(), schemaCommand(),
+			policySuggestCommand(g), policyImportCommand(g)),
 		v.trustCommand(),
 	}
 }
