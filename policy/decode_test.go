@@ -138,9 +138,9 @@ func TestSizeAndRuleLimits(t *testing.T) {
 		t.Errorf("%d entries", got)
 	}
 	for yaml, want := range map[string]string{
-		hosts(10_001):                    "more than 10000 rules",
-		"#" + strings.Repeat("x", 1<<20): "larger than 1 MiB",
-		"env: {pass: [" + strings.Repeat("~,", 500) + "]}":                                                   "more mistakes",
+		hosts(10_001):                                      "more than 10000 rules",
+		"#" + strings.Repeat("x", 1<<20):                   "larger than 1 MiB",
+		"env: {pass: [" + strings.Repeat("~,", 500) + "]}": "more mistakes",
 		"approvals: {commands: [&a [" + strings.Repeat("x,", 2000) + "]" + strings.Repeat(",*a", 600) + "]}": "expands to more than",
 	} {
 		if _, err := policy.Parse([]byte(yaml)); !strings.Contains(fmt.Sprint(err), want) {

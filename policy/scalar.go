@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -149,7 +150,7 @@ func (d *decoder) checkText(kind, raw string) (string, error) {
 			"name one folder below the workspace root, not a pattern and never .git")
 	case "trashpath":
 		if rest, ok := strings.CutPrefix(s+"/", "/workspace/"); ok {
-			return filepath.Join(d.workspace, rest), need(filepath.IsLocal(rest) && path.Clean(rest) != ".", "name a folder of its own, such as /workspace/.trash")
+			return filepath.Join(cmp.Or(d.workspace, "/workspace"), rest), need(filepath.IsLocal(rest) && path.Clean(rest) != ".", "name a folder of its own, such as /workspace/.trash")
 		}
 		return d.hostPath(s)
 	case "hostpath":

@@ -1,7 +1,7 @@
 package policy
 
 import (
-"path/filepath"
+	"path/filepath"
 	"slices"
 	"strings"
 )
