@@ -145,8 +145,11 @@ func TestNoGrantMeansNoLaxerDecision(t *testing.T) {
 		questions = append(questions, policy.Test{Run: line})
 	}
 	rank := map[policy.Effect]int{policy.Ask: 1, policy.Allow: 2}
-	root, compared := testenv.Isolate(t), 0
-	for i := range 3000 {
+	root, compared, pairs := testenv.Isolate(t), 0, 600
+	if os.Getenv("BELAY_TEST_LONG") != "" {
+		pairs = 15_000
+	}
+	for i := range pairs {
 		user, file := sections[i%3](), sections[i%3]()
 		testenv.Write(t, root, map[string]string{usersFile: user, "belay.yaml": file})
 		with, err := policy.Load(policy.Options{Workspace: root})
@@ -163,7 +166,7 @@ func TestNoGrantMeansNoLaxerDecision(t *testing.T) {
 			}
 		}
 	}
-	if compared < 500 {
+	if compared < pairs/6 {
 		t.Errorf("only %d pairs had no grant", compared)
 	}
 }

@@ -13,10 +13,15 @@ func passesItsTests(t *testing.T, o Options) {
 	o.Workspace = testenv.Isolate(t)
 	p, err := Load(o)
 	testenv.Must(t, err)
-	if len(p.Tests) == 0 {
+	tests := p.Tests
+	for _, name := range o.Presets {
+		tests, err = PresetTests(name)
+		testenv.Must(t, err)
+	}
+	if len(tests) == 0 {
 		t.Error("it has no tests")
 	}
-	for _, test := range p.Tests {
+	for _, test := range tests {
 		if d, err := p.Explain(test); err != nil || d.Effect != test.Expect {
 			t.Errorf("%s: want %s, got %+v, %v", test.Origin, test.Expect, d, err)
 		}

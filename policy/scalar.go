@@ -119,12 +119,16 @@ func (d *decoder) checkText(kind, raw string) (string, error) {
 		return "", errors.New(`write each value on one line, and start each entry of a list with "- "`)
 	case kind == "regex":
 		s = strings.TrimSuffix(raw, "\n") // its spaces count
+	case strings.ContainsAny(s, "\u200b\u200e\u200f\u2060\ufeff"):
+		return "", errors.New("remove the invisible character")
 	case strings.TrimLeft(s, "“”„‘’") != s:
 		return "", errors.New(`use straight quotes: "`)
 	case strings.Contains(s, ", ") && kind != "glob":
 		return "", errors.New("write one value here, or a list in square brackets where a list is allowed")
 	}
 	switch kind {
+	case "text":
+		return s, nil
 	case "pattern":
 		if strings.HasPrefix(s, "~/") {
 			return "", errors.New("patterns start at the workspace; the rest of the host is absent unless filesystem.mounts names it")

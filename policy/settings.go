@@ -18,7 +18,7 @@ import (
 //	live   present if a running session follows a change
 type Settings struct {
 	Version     int          `key:"version" trust:"free" live:"" doc:"The version of this format, which is 1."`
-	Extends     []string     `key:"extends" trust:"free" live:"" doc:"Built-in presets or files to build on, lowest first."`
+	Extends     []string     `key:"extends" check:"text" trust:"free" live:"" doc:"Built-in presets or files to build on, lowest first."`
 	Filesystem  Filesystem   `key:"filesystem" doc:"The workspace, and what else of the host is visible."`
 	Network     Network      `key:"network" doc:"Which hosts can be reached."`
 	Commands    Commands     `key:"commands" doc:"Which programs can run."`

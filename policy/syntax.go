@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"unicode/utf8"
@@ -27,7 +28,24 @@ func parseYAML(name string, data []byte) (*yaml.Node, Problems) {
 		at := Origin{name, docs[1].Line, docs[1].Column}
 		return nil, Problems{problemf(at, `remove the "---" above this line`, "a second YAML document starts here")}
 	}
+	if bytes.Contains(data, []byte("! ")) {
+		markBangs(docs[0], data)
+	}
 	return docs[0], nil
+}
+
+// markBangs restores the tag of "! x", which the library reads as a plain x.
+func markBangs(root *yaml.Node, data []byte) {
+	var lines [][]rune
+	for line := range bytes.Lines(bytes.TrimPrefix(data, []byte("\ufeff"))) {
+		lines = append(lines, bytes.Runes(line))
+	}
+	for todo := []*yaml.Node{root}; len(todo) > 0; todo = append(todo[1:], todo[0].Content...) {
+		if n := todo[0]; n.Kind == yaml.ScalarNode && n.Style&yaml.TaggedStyle == 0 &&
+			n.Line <= len(lines) && n.Column <= len(lines[n.Line-1]) && lines[n.Line-1][n.Column-1] == '!' {
+			n.Tag, n.Style = "!", yaml.TaggedStyle
+		}
+	}
 }
 
 // documents returns the documents that are not empty.
@@ -88,6 +106,12 @@ func syntaxProblems(name string, data []byte, err error) Problems {
 	switch {
 	case strings.HasPrefix(line[offset:], "\t"):
 		why, fix = "a tab is used for indentation", "indent with spaces"
+	case strings.HasPrefix(line[offset:], "```"):
+		why, fix = "this is a Markdown fence", "remove the lines of backticks"
+	case bytes.Contains(data, []byte("\u00a0")):
+		low = slices.IndexFunc(lines, func(line string) bool { return strings.Contains(line, "\u00a0") })
+		offset = strings.Index(lines[low], "\u00a0")
+		fix = "there is a no-break space here, as in text from a web page: replace it with a plain one"
 	case strings.Contains(why, "UTF-8") || strings.Contains(why, "control characters"):
 		fix = "save the file as plain UTF-8 text"
 	case strings.Contains(why, "escape"):

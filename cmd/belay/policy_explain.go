@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -150,7 +149,16 @@ A preset's tests describe the preset alone, so they run only if it is named with
 			if err != nil {
 				return err
 			}
-			tests, failed := testsToRun(p), 0
+			tests, failed := p.Tests, 0
+			for _, name := range v.options.Presets {
+				more, err := policy.PresetTests(name)
+				if err != nil {
+					return err
+				}
+				if p.Tests == nil {
+					tests = append(tests, more...)
+				}
+			}
 			for _, t := range tests {
 				a, err := verdictOn(p, t)
 				if err != nil {
@@ -173,20 +181,4 @@ A preset's tests describe the preset alone, so they run only if it is named with
 			return nil
 		},
 	})
-}
-
-func testsToRun(p *policy.Policy) []policy.Test {
-	var own, named []policy.Test
-	for _, t := range p.Tests {
-		preset, ok := strings.CutPrefix(t.Origin.File, "preset ")
-		if !ok {
-			own = append(own, t)
-		} else if slices.Contains(p.Options().Presets, preset) {
-			named = append(named, t)
-		}
-	}
-	if own == nil {
-		return named
-	}
-	return own
 }
