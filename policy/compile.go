@@ -24,6 +24,7 @@ type Policy struct {
 	secretsExcept, hostExecutedExcept pattern
 	hostExecuted                      pattern // the built-in list, and what this repository's config points to
 	gitFolder                         string  // the host path of what is called .git
+	guardsHusky                       bool
 
 	llmHosts []HostRule
 	agents   globs
@@ -98,7 +99,8 @@ func (p *Policy) compilePaths() (errs error) {
 	p.hides = p.hides || len(p.trash) > 0
 	if f.Guards.HostExecuted.Enabled {
 		repo := scanRepository(p.workspace)
-		p.gitFolder = repo.folder
+		hooks := subjectOf(".husky/_", true)
+		p.gitFolder, p.guardsHusky = repo.folder, repo.husky && p.guardsHost(&hooks)
 		p.hostExecuted = slices.Concat(guardLists().hostExecuted, keep(literalPaths(slices.Compact(repo.obeyed), true)))
 	}
 	return errs

@@ -27,6 +27,9 @@ func (p *Policy) Environ(host []string) []string {
 	for _, c := range p.Credentials {
 		delete(vars, c.Env)
 	}
+	if p.guardsHusky {
+		vars["HUSKY"] = "0" // or npm install fails when husky rewrites its hooks
+	}
 	maps.Copy(vars, p.Env.Set)
 	env := make([]string, 0, len(vars))
 	for _, name := range slices.Sorted(maps.Keys(vars)) {

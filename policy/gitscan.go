@@ -15,6 +15,7 @@ type repository struct {
 	workspace string
 	folder    string   // the host path of the git folder that holds the config and the hooks
 	obeyed    []string // workspace paths that git runs or includes, outside that folder
+	husky     bool     // it keeps hooks in .husky
 	visited   int
 }
 
@@ -37,6 +38,8 @@ func scanRepository(workspace string) *repository {
 		r.config(r.resolve(workspace, config))
 	}
 	r.hooks(r.folder + "/hooks")
+	_, err := os.Lstat(workspace + "/.husky")
+	r.husky = err == nil
 	return r
 }
 

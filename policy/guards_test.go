@@ -82,6 +82,15 @@ func TestWhatTheRepositoryPointsToIsGuarded(t *testing.T) {
 	})
 }
 
+func TestHuskyIsToldNotToRewriteGuardedHooks(t *testing.T) {
+	for yaml, want := range map[string]string{"": "HUSKY=0", guardsOff: "", "filesystem: {guards: {host_executed: {except: [.husky/]}}}": ""} {
+		p := workspacePolicy(t, yaml, map[string]string{".husky/pre-commit": ""})
+		if got := strings.Join(p.Environ(nil), " "); got != want {
+			t.Errorf("%s: got %q", yaml, got)
+		}
+	}
+}
+
 func TestGitFilesAreJudgedByContent(t *testing.T) {
 	p, off := workspacePolicy(t, "filesystem: {unprotected: [target], mount_at: /workspace}", nil), policyOf(t, guardsOff)
 	const sha = "0123456789abcdef0123456789abcdef01234567\n"

@@ -174,12 +174,26 @@ func subjectOf(path string, dir bool) subject {
 
 // first returns the number of the first joined pattern that matches, or -1.
 func (p pattern) first(s *subject) int {
-	for i := range p {
-		if c := &p[i]; c.needs.within(&s.has) && c.matches(s) {
-			return c.rule
+	for p = p.skip(&s.has); len(p) > 0; p = p[1:].skip(&s.has) {
+		if p[0].matches(s) {
+			return p[0].rule
 		}
 	}
 	return -1
+}
+
+// skip drops the leading choices that a signature rules out. Most of a decision's time goes here, so the loop
+// calls nothing and stays in registers.
+//
+//go:noinline
+func (p pattern) skip(has *signature) pattern {
+	a, b, c, d := ^has[0], ^has[1], ^has[2], ^has[3]
+	for i := range p {
+		if n := &p[i].needs; n[0]&a|n[1]&b == 0 && n[2]&c|n[3]&d == 0 {
+			return p[i:]
+		}
+	}
+	return nil
 }
 
 func (p pattern) matches(s *subject) bool { return len(p) > 0 && p.first(s) >= 0 }
