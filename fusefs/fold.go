@@ -13,7 +13,7 @@ import (
 // probeFolding reports whether the root's filesystem ignores case, going by its first name with a letter.
 func (f *fileSystem) probeFolding() bool {
 	root := f.root.folder.descriptor.fd
-	entries, _ := f.readFolder(root) // what cannot be listed gives nothing to go by
+	entries, _ := f.readFolder(root, ".") // what cannot be listed gives nothing to go by
 	for _, e := range entries {
 		for _, other := range []string{strings.ToUpper(e.base), strings.ToLower(e.base)} {
 			if other != e.base && !lists(entries, other) {
@@ -38,7 +38,7 @@ func (f *fileSystem) checkSpelling(dir int, base string) error {
 	if err != nil {
 		return nil //nolint:nilerr // nothing is there, under any spelling
 	}
-	entries, err := f.readFolder(dir)
+	entries, err := f.readFolder(dir, ".")
 	if err != nil || lists(entries, base) {
 		return err
 	}

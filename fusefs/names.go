@@ -172,6 +172,10 @@ func (f *fileSystem) delete(cancel <-chan struct{}, in *fuse.InHeader, base stri
 		}
 		c.mu.Unlock()
 		if err := c.need(e, policy.Delete); err != nil {
+			// git tries to remove every folder above a file that it has deleted. That is no refusal to report.
+			if dir && c.hasEntries(p) {
+				return unix.ENOTEMPTY
+			}
 			return err
 		}
 		if err := c.Journal.Remove(c.step(), p.At, dir); err != nil {
@@ -183,4 +187,9 @@ func (f *fileSystem) delete(cancel <-chan struct{}, in *fuse.InHeader, base stri
 		c.remove(p.name)
 		return nil
 	})
+}
+
+func (f *fileSystem) hasEntries(p place) bool {
+	entries, _ := f.readFolder(p.Dir, p.Name)
+	return len(entries) > len([...]string{".", ".."})
 }

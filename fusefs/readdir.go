@@ -81,7 +81,7 @@ func (c *call) listing(here place, after uint64) ([]listed, error) {
 	c.mu.Unlock()
 	if entries == nil || after == 0 {
 		var err error
-		if entries, err = c.readFolder(here.Dir); err != nil {
+		if entries, err = c.readFolder(here.Dir, "."); err != nil {
 			return nil, err
 		}
 		slices.SortFunc(entries, func(a, b listed) int { return cmp.Compare(a.position, b.position) })
@@ -119,8 +119,8 @@ func (c *call) addEntry(here place, e listed, out *fuse.DirEntryList) bool {
 }
 
 // readFolder returns all entries of a host folder, "." and ".." included.
-func (f *fileSystem) readFolder(dir int) ([]listed, error) {
-	fd, err := openAt(dir, ".", unix.O_RDONLY|unix.O_DIRECTORY, 0)
+func (f *fileSystem) readFolder(dir int, base string) ([]listed, error) {
+	fd, err := openAt(dir, base, unix.O_RDONLY|unix.O_DIRECTORY, 0)
 	if err != nil {
 		return nil, err
 	}

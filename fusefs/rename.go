@@ -163,7 +163,7 @@ func (c *call) mayCarry(from, to *end, parent int, base, below string) (worst er
 		return err
 	}
 	defer unix.Close(dir)
-	entries, err := c.readFolder(dir)
+	entries, err := c.readFolder(dir, ".")
 	if err != nil {
 		return err
 	}
