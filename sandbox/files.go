@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync/atomic"
+	"time"
 
 	"github.com/belay-sandbox/belay/fusefs"
 	"github.com/belay-sandbox/belay/internal/hint"
@@ -24,6 +25,7 @@ type files struct {
 	journal *journal.Journal // nil without soft delete
 	servers []*fusefs.Server
 	built   atomic.Bool
+	warmUp  *time.Timer
 }
 
 // closed returns the host folders that only the workspace's own mounts may show.
@@ -45,8 +47,9 @@ func (s *Sandbox) planWorkspace(p *policy.Policy) ([]jail.Mount, error) {
 		return []jail.Mount{{Kind: jail.Writable, Source: dir, Target: s.mountAt}}, err
 	}
 	s.files.real = true
+	git := s.findGitFolder()
 	if !s.config.Isolation.hasFuse() {
-		return s.bindWorkspace(p)
+		return s.bindWorkspace(p, git)
 	}
 	if keep := p.Filesystem.SoftDelete; keep.Enabled {
 		s.files.journal = journal.Open(s.workspace, journal.Config{
@@ -54,27 +57,57 @@ func (s *Sandbox) planWorkspace(p *policy.Policy) ([]jail.Mount, error) {
 			Keeps: func(path string, dir bool) bool { return s.gate.Policy().Keeps(path, dir) },
 		})
 	}
-	mount, err := s.serveFolder(p, s.workspace.Root, s.mountAt, "")
-	return []jail.Mount{mount}, err
+	return s.serveWorkspace(p, git)
 }
 
-// serveFolder plans a FUSE mount of a host folder, which the policy knows as prefix.
-func (s *Sandbox) serveFolder(p *policy.Policy, root, target, prefix string) (jail.Mount, error) {
-	config := fusefs.Config{
-		Root: root, Prefix: prefix, Gate: s.gate, AllIDs: s.jail.MapsAllIDs(), Hide: s.private(p),
-		Step: s.commands.OfProcess, Proc: s.jail.Proc, OnRead: s.limits.Read, OnWrite: s.limits.Write,
-		Touch: func(path string) {
-			if s.files.built.Load() {
-				_ = s.jail.Touch(filepath.Join(target, path), fusefs.TouchTime()) // it may be gone again
-			}
-		},
+func (s *Sandbox) serveWorkspace(p *policy.Policy, git gitFolder) ([]jail.Mount, error) {
+	root := s.workspace.Root
+	config := fusefs.Config{Root: root, Hide: s.private(p), Freeze: git.frozen(root)}
+	kept := append(s.private(p), root+"/.belay-trash")
+	for _, file := range p.Files() {
+		kept = append(kept, realPath(file))
+	}
+	unprotected, err := s.planUnprotected(p, kept)
+	if err != nil {
+		return nil, err
+	}
+	for _, m := range unprotected {
+		config.Pin = append(config.Pin, m.Source)
+	}
+	mount, err := s.serveFolder(config, s.mountAt)
+	mounts := slices.Concat([]jail.Mount{mount}, unprotected, s.standIns(git, p))
+	if err != nil || !git.outside(root) {
+		return mounts, err
+	}
+	// The worktrees of a bare repository may lie inside it.
+	config.Root, config.Prefix, config.Pin = git.path, ".git", []string{root}
+	for _, folder := range git.linked() {
+		if tree := realPath(filepath.Dir(worktreeFile(folder))); folder != git.own && isElsewhere(folder, root) {
+			config.Hide = append(config.Hide, tree)
+		}
+	}
+	if s.mountAt != root {
+		config.Hide = append(config.Hide, root)
+	}
+	mount, err = s.serveFolder(config, git.target)
+	return append(mounts, mount), err
+}
+
+// serveFolder completes config, and plans its mount.
+func (s *Sandbox) serveFolder(config fusefs.Config, target string) (jail.Mount, error) {
+	config.Gate, config.AllIDs, config.Proc = s.gate, s.jail.MapsAllIDs(), s.jail.Proc
+	config.Step, config.OnRead, config.OnWrite = s.commands.OfProcess, s.limits.Read, s.limits.Write
+	config.Touch = func(path string) {
+		if s.files.built.Load() {
+			_ = s.jail.Touch(target, path, fusefs.TouchTime()) // it may be gone again
+		}
 	}
 	if s.files.journal != nil {
 		var err error
-		if config.Journal, err = s.files.journal.Recorder(root); err != nil {
+		if config.Journal, err = s.files.journal.Recorder(config.Root); err != nil {
 			return jail.Mount{}, err
 		}
-		config.Hide = append(config.Hide, config.Journal.Trash())
+		config.Hide = append(slices.Clip(config.Hide), config.Journal.Trash())
 	}
 	return jail.Mount{Kind: jail.Fuse, Target: target, Serve: func(fd int) error {
 		server, err := fusefs.Serve(fd, config)
@@ -87,11 +120,14 @@ func (s *Sandbox) serveFolder(p *policy.Policy, root, target, prefix string) (ja
 }
 
 // bindWorkspace shows the workspace without FUSE. All that can be kept of the policy is whether it is writable.
-func (s *Sandbox) bindWorkspace(p *policy.Policy) ([]jail.Mount, error) {
+func (s *Sandbox) bindWorkspace(p *policy.Policy, git gitFolder) ([]jail.Mount, error) {
 	root := s.workspace.Root
 	mounts := []jail.Mount{{Kind: jail.Writable, Source: root, Target: s.mountAt}}
 	if p.Filesystem.Workspace == policy.AccessRO || p.Filesystem.ReadOnly {
 		mounts[0].Kind = jail.ReadOnly
+	}
+	if git.outside(root) {
+		mounts = append(mounts, jail.Mount{Kind: mounts[0].Kind, Source: git.path, Target: git.target})
 	}
 	if hostexec.Within(s.stateDir, root) {
 		return nil, hint.Errorf("set XDG_STATE_HOME to a folder outside it", "only the full sandbox can hide belay's state, which is in the workspace")
@@ -105,11 +141,29 @@ func (s *Sandbox) bindWorkspace(p *policy.Policy) ([]jail.Mount, error) {
 			mounts = append(mounts, jail.Mount{Kind: jail.ReadOnly, Source: file, Target: s.mountAt + strings.TrimPrefix(file, root)})
 		}
 	}
-	return mounts, nil
+	for _, file := range git.frozen(root) {
+		if info, err := os.Lstat(file); err == nil && info.Mode().IsRegular() && realPath(file) == file {
+			mounts = append(mounts, jail.Mount{Kind: jail.ReadOnly, Source: file, Target: git.target + strings.TrimPrefix(file, git.path)})
+		}
+	}
+	return append(mounts, s.standIns(git, p)...), nil
 }
 
+// The warm-up fills the kernel's cache of names while the agent is still starting. It begins late enough not to
+// delay the start, and stops before its memory counts, whatever the repository's size.
+const (
+	warmDelay   = 20 * time.Millisecond
+	warmEntries = 15_000
+	warmTime    = 2 * time.Second
+)
+
 // ready is called once the sandbox is built.
-func (f *files) ready(*Sandbox) { f.built.Store(true) }
+func (f *files) ready(s *Sandbox) {
+	f.built.Store(true)
+	if len(f.servers) > 0 {
+		f.warmUp = time.AfterFunc(warmDelay, func() { _ = s.jail.Warm(s.mountAt, warmEntries, warmTime) }) // it only saves time
+	}
+}
 
 func (f *files) reload() {
 	for _, server := range f.servers {
@@ -118,6 +172,9 @@ func (f *files) reload() {
 }
 
 func (f *files) close() error {
+	if f.warmUp != nil {
+		f.warmUp.Stop()
+	}
 	for _, server := range f.servers {
 		server.Close()
 	}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -22,7 +23,7 @@ func TestMain(m *testing.M) {
 }
 
 // TestScripts runs testdata/*.txtar. Beyond testscript's own commands they have `need TOOL...`, `long`,
-// `exits STATUS PROGRAM ARGS...`, `eventually PROGRAM ARGS...` and the condition [root].
+// `npmset SET` (which sets $MODULES), `exits STATUS PROGRAM ARGS...`, `eventually PROGRAM ARGS...` and the condition [root].
 func TestScripts(t *testing.T) {
 	testscript.Run(t, testscript.Params{
 		Dir: "testdata",
@@ -33,6 +34,7 @@ func TestScripts(t *testing.T) {
 			testenv.Write(tb, home, map[string]string{".gitconfig": testenv.GitConfig})
 			env.Setenv("HOME", home)
 			env.Setenv("TMPDIR", testenv.Scratch(tb))
+			env.Setenv("RUSTUP_HOME", cmp.Or(os.Getenv("RUSTUP_HOME"), os.Getenv("HOME")+"/.rustup"))
 			env.Setenv("REPO", testenv.Repo(tb))
 			return os.RemoveAll(filepath.Join(env.WorkDir, ".tmp"))
 		},
@@ -47,6 +49,9 @@ func TestScripts(t *testing.T) {
 				for _, tool := range tools {
 					testenv.Need(ts.Value("t").(testing.TB), tool)
 				}
+			},
+			"npmset": func(ts *testscript.TestScript, _ bool, set []string) {
+				ts.Setenv("MODULES", testenv.NPM(ts.Value("t").(testing.TB), set[0]))
 			},
 			"long": func(ts *testscript.TestScript, _ bool, _ []string) { testenv.Long(ts.Value("t").(testing.TB)) },
 			"exits": func(ts *testscript.TestScript, _ bool, args []string) {

@@ -86,8 +86,8 @@ func (j *Jail) Warm(dir string, entries int, budget time.Duration) error {
 	return err
 }
 
-// Touch sets a file's modification time from inside, which wakes whoever watches it there.
-func (j *Jail) Touch(path string, mtime time.Time) error {
-	_, err := j.call(request{Op: opTouch, Text: path, N: [3]int64{mtime.UnixNano()}}, 0)
+// Touch sets the modification time of a file in the mount at root from inside, which wakes whoever watches it there.
+func (j *Jail) Touch(root, path string, mtime time.Time) error {
+	_, err := j.call(request{Op: opTouch, Text: root + path, N: [3]int64{mtime.UnixNano(), int64(len(root))}}, 0)
 	return err
 }

@@ -105,8 +105,7 @@ func (s *server) handle(req request, fds []int) {
 	case opWarm:
 		warm(req.Text, int(req.N[0]), time.Duration(req.N[1]), s.children.halted)
 	case opTouch:
-		times := []unix.Timespec{{Nsec: unix.UTIME_OMIT}, unix.NsecToTimespec(req.N[0])}
-		err = unix.UtimesNanoAt(unix.AT_FDCWD, req.Text, times, unix.AT_SYMLINK_NOFOLLOW)
+		err = touch(req.Text[:req.N[1]], req.Text[req.N[1]:], req.N[0])
 	}
 	s.answer(r, err)
 	if req.ID%collectEvery == 0 {

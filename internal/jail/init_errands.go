@@ -42,14 +42,39 @@ func writeStderr(pid int, text string) error {
 	return err
 }
 
+// openInMount opens a path beneath the root of a mount, and neither leaves that mount nor follows a symlink.
+func openInMount(root, path string, flags uint64) (int, error) {
+	dir, err := unix.Open(root, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return -1, err
+	}
+	defer unix.Close(dir)
+	return unix.Openat2(dir, "./"+path, &unix.OpenHow{
+		Flags: flags | unix.O_NOFOLLOW | unix.O_CLOEXEC, Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS | unix.RESOLVE_NO_XDEV,
+	})
+}
+
+func touch(root, path string, mtime int64) error {
+	fd, err := openInMount(root, path, unix.O_PATH)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	return unix.UtimesNanoAt(fd, "", []unix.Timespec{{Nsec: unix.UTIME_OMIT}, unix.NsecToTimespec(mtime)}, unix.AT_EMPTY_PATH)
+}
+
 func warm(root string, entries int, budget time.Duration, halted *atomic.Bool) {
+	const hugeFolder = 256 << 10 // listing any of a folder makes the server read all of it
 	deadline := time.Now().Add(budget)
 	buf := make([]byte, 32<<10)
-	for queue := []string{root}; len(queue) > 0; queue = queue[1:] {
-		fd, err := unix.Openat2(unix.AT_FDCWD, queue[0], &unix.OpenHow{
-			Flags: unix.O_RDONLY | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS,
-		})
-		for err == nil && entries > 0 && !halted.Load() && time.Now().Before(deadline) {
+	for queue := []string{"."}; len(queue) > 0 && entries > 0 && !halted.Load() && time.Now().Before(deadline); queue = queue[1:] {
+		fd, err := openInMount(root, queue[0], unix.O_RDONLY|unix.O_DIRECTORY)
+		if err != nil {
+			continue
+		}
+		// A listing makes the kernel forget the folder's times, so the last Fstat is part of the work.
+		var st unix.Stat_t
+		for unix.Fstat(fd, &st) == nil && st.Size < hugeFolder && !halted.Load() {
 			n, _ := unix.Getdents(fd, buf)
 			if n <= 0 {
 				break
@@ -60,16 +85,12 @@ func warm(root string, entries int, budget time.Duration, halted *atomic.Bool) {
 				if d[18] != unix.DT_DIR {
 					continue
 				}
-				if name := unix.ByteSliceToString(d[19:]); name != "." && name != ".." {
+				// Searches pass over the last two.
+				if name := unix.ByteSliceToString(d[19:]); name != "." && name != ".." && name != ".git" && name != "node_modules" {
 					queue = append(queue, queue[0]+"/"+name)
 				}
 			}
 		}
-		if err == nil {
-			unix.Close(fd)
-		}
-		if entries <= 0 || halted.Load() || time.Now().After(deadline) {
-			return
-		}
+		unix.Close(fd)
 	}
 }
