@@ -41,6 +41,9 @@ type Cmd struct {
 
 	// Agent makes a step of each command that this one runs. Otherwise it is one step with all of them.
 	Agent bool
+	// Signals are passed on: those that a terminal would send, to the command's whole process group. SIGWINCH gives
+	// its terminal the size of the caller's. While it waits for an approval, a signal calls it off.
+	Signals <-chan os.Signal
 	// Suspend, if set, lets Ctrl-Z stop the command. The whole sandbox then stands still until Suspend returns.
 	// Only one command of a sandbox may have it.
 	Suspend func()
@@ -106,12 +109,17 @@ func (s *Sandbox) Spawn(ctx context.Context, c Cmd) (*Process, error) {
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
 	p := &Process{sandbox: s, done: make(chan struct{})}
-	exited, err := p.start(ctx, c, s.outputMeter(cancel))
+	starting, callOff := context.WithCancel(ctx)
+	defer callOff()
+	started := make(chan struct{})
+	go p.relaySignals(ctx, c.Signals, started, callOff)
+	exited, err := p.start(starting, c, s.outputMeter(cancel))
 	if err != nil {
 		cancel(nil)
 		s.life.leave()
 		return nil, err
 	}
+	close(started)
 	go func() {
 		defer s.life.leave()
 		defer close(p.done)
@@ -227,20 +235,31 @@ func (p *Process) Wait() (status int, err error) {
 	return p.status, p.err
 }
 
-// Signal passes a signal on. Those that a terminal would send go to the command's whole process group, and
-// SIGWINCH gives its terminal the size of the caller's.
-func (p *Process) Signal(sig os.Signal) error {
-	number, ok := sig.(syscall.Signal)
-	if !ok {
-		return errors.New("unsupported signal: " + sig.String())
+func (p *Process) relaySignals(ctx context.Context, signals <-chan os.Signal, started <-chan struct{}, callOff func()) {
+	for {
+		var sig os.Signal
+		select {
+		case <-ctx.Done():
+			return
+		case sig = <-signals:
+		}
+		if sig != nil && sig != syscall.SIGWINCH && sig != syscall.SIGTSTP {
+			callOff() // which does nothing to a command that is past its approval
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-started:
+		}
+		switch number, _ := sig.(syscall.Signal); number {
+		case 0: // the channel was closed
+			return
+		case syscall.SIGWINCH:
+			p.streams.Resize()
+		case syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTSTP, syscall.SIGCONT, syscall.SIGHUP:
+			_ = p.sandbox.jail.Signal(-p.process.Pid, number) // it may have ended
+		default:
+			_ = p.sandbox.jail.Signal(p.process.Pid, number)
+		}
 	}
-	pid := p.process.Pid
-	switch number {
-	case syscall.SIGWINCH:
-		p.streams.Resize()
-		return nil
-	case syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTSTP, syscall.SIGCONT, syscall.SIGHUP:
-		pid = -pid
-	}
-	return p.sandbox.jail.Signal(pid, number)
 }

@@ -59,9 +59,9 @@ func (s *Sandbox) runFor(conn *wire.Conn, request control.ExecRequest, fds []int
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
-	signals := make(chan syscall.Signal, 16)
+	signals := make(chan os.Signal, 16)
+	c.Signals = signals
 	go func() {
-		defer close(signals)
 		defer cancel()
 		for {
 			var sig syscall.Signal
@@ -74,16 +74,7 @@ func (s *Sandbox) runFor(conn *wire.Conn, request control.ExecRequest, fds []int
 			}
 		}
 	}()
-	p, err := s.Spawn(ctx, c)
-	if err != nil {
-		return Status(err), err
-	}
-	go func() {
-		for sig := range signals {
-			_ = p.Signal(sig) // it may have ended
-		}
-	}()
-	return p.Wait()
+	return s.Run(ctx, c)
 }
 
 func execResult(status int, err error) control.ExecResult {

@@ -77,9 +77,11 @@ func (f *runFlags) run(g *globals, args []string) error {
 	}
 	c := sandbox.Cmd{Args: args, Dir: startDir(s), Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr, Agent: true}
 	if isTerminal(os.Stdin) || isTerminal(os.Stderr) {
-		c.Suspend = stopSelf
+		c.Suspend, c.Signals = stopSelf, catchSignals(syscall.SIGTSTP)
+	} else {
+		c.Signals = catchSignals()
 	}
-	status, err := runWithSignals(s, c)
+	status, err := s.Run(context.Background(), c)
 	return f.finish(s, status, err)
 }
 

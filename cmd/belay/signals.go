@@ -1,7 +1,6 @@
 package main
 
 import (
-	"context"
 	"os"
 	"os/signal"
 	"runtime"
@@ -9,8 +8,6 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/belay-sandbox/belay/sandbox"
 )
 
 // catchSignals returns the signals that are meant for the command. One that was ignored, as under nohup, stays so.
@@ -24,43 +21,6 @@ func catchSignals(more ...os.Signal) <-chan os.Signal {
 	// A write to a closed stdout must fail rather than end belay before it has finished the journal.
 	signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE)
 	return caught
-}
-
-// runWithSignals runs a command as if it were this process.
-func runWithSignals(s *sandbox.Sandbox, c sandbox.Cmd) (int, error) {
-	var more []os.Signal
-	if c.Suspend != nil {
-		more = append(more, unix.SIGTSTP)
-	}
-	signals := catchSignals(more...)
-	ctx, cancel := context.WithCancel(context.Background())
-	defer cancel()
-	spawned := make(chan *sandbox.Process)
-	go func() {
-		// Until it has started, which may wait for an approval, a signal calls the command off.
-		var p *sandbox.Process
-		var early os.Signal
-		for {
-			select {
-			case p = <-spawned:
-				if p != nil && early != nil {
-					_ = p.Signal(early)
-				}
-			case sig := <-signals:
-				if p != nil {
-					_ = p.Signal(sig) // it may have ended
-				} else if early = sig; sig != unix.SIGWINCH && sig != unix.SIGTSTP {
-					cancel()
-				}
-			}
-		}
-	}()
-	p, err := s.Spawn(ctx, c)
-	if err != nil {
-		return sandbox.Status(err), err
-	}
-	spawned <- p
-	return p.Wait()
 }
 
 // stopSelf does what Ctrl-Z does by default, and returns after `fg` or `bg`. Go has no way to give a signal back to

@@ -42,12 +42,18 @@ func identity(file string) (ranges []syscall.SysProcIDMap) {
 // capabilities. An ID-mapped mount shows them as another user's. Where that cannot be had, as on a container's
 // overlay, the ones in the configuration folders are found and covered.
 func (j *Jail) shieldSystem(spec *Spec) (trees []int) {
-	if j.shared || os.Geteuid() != 0 {
+	if os.Geteuid() != 0 {
+		return nil
+	}
+	spec.Mounts = slices.Clone(spec.Mounts)
+	if j.shared { // Landlock can only allow, so the rest of /etc is named piece by piece
+		if i := slices.IndexFunc(spec.Mounts, func(m Mount) bool { return m.Source == "/etc" }); i >= 0 {
+			spec.Mounts = slices.Replace(spec.Mounts, i, i+1, allBut("/etc", coverPrivate("/etc"))...)
+		}
 		return nil
 	}
 	userns := strangerNamespace()
 	defer unix.Close(userns)
-	spec.Mounts = slices.Clone(spec.Mounts)
 	for i, m := range spec.Mounts {
 		if m.Kind != System {
 			continue
@@ -118,4 +124,21 @@ func coverPrivate(dir string) (covers []Mount) {
 		return nil
 	})
 	return covers
+}
+
+// allBut returns the fewest mounts that show all of path apart from the covers' targets.
+func allBut(path string, covers []Mount) (mounts []Mount) {
+	switch {
+	case slices.ContainsFunc(covers, func(c Mount) bool { return c.Target == path }):
+		return nil
+	case !slices.ContainsFunc(covers, func(c Mount) bool { return strings.HasPrefix(c.Target, path+"/") }):
+		return []Mount{{Kind: System, Source: path, Target: path}}
+	}
+	entries, _ := os.ReadDir(path) // what cannot be listed stays closed
+	for _, e := range entries {
+		if e.Type() != fs.ModeSymlink {
+			mounts = append(mounts, allBut(path+"/"+e.Name(), covers)...)
+		}
+	}
+	return mounts
 }

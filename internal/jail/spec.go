@@ -129,6 +129,4 @@ type initError struct {
 
 func (e initError) Error() string { return e.text }
 func (e initError) Hint() string  { return e.hint }
-func (e initError) Is(target error) bool {
-	return e.errno != 0 && (target == error(e.errno) || e.errno.Is(target))
-}
+func (e initError) Unwrap() error { return e.errno }
