@@ -25,7 +25,11 @@ func confine(spec *Spec, tasks []int, shared bool) (int, error) {
 		return -1, err
 	}
 	defer unix.Close(rules)
-	if err := dropPrivileges(); err != nil {
+	var keep uint32
+	if spec.Nested && !shared && unix.Getuid() == 0 {
+		keep = 1 << unix.CAP_SETFCAP // without it root cannot map itself into a nested user namespace
+	}
+	if err := dropPrivileges(keep); err != nil {
 		return -1, fmt.Errorf("cannot give up privileges: %w", err)
 	}
 	if err := landlockRestrict(rules); err != nil {
@@ -79,10 +83,13 @@ func spareThreads() {
 	}
 }
 
-func dropPrivileges() error {
+func dropPrivileges(keep uint32) error {
 	// Only a thread that execs needs an empty bounding set. The list ends with EINVAL; without namespaces there may
 	// be no right to shrink it (EPERM), and then no_new_privs alone keeps an exec from gaining anything.
 	for c := uintptr(0); ; c++ {
+		if keep>>c&1 != 0 {
+			continue
+		}
 		if err := unix.Prctl(unix.PR_CAPBSET_DROP, c, 0, 0, 0); errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EPERM) {
 			break
 		} else if err != nil {
@@ -94,11 +101,12 @@ func dropPrivileges() error {
 	}
 	// Capabilities are per thread, and the errands run on any.
 	header := &unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
-	caps := new([2]unix.CapUserData)
+	want := [2]unix.CapUserData{{Permitted: keep}}
+	caps := new(want)
 	if _, _, errno := psx.Syscall3(unix.SYS_CAPSET, uintptr(unsafe.Pointer(header)), uintptr(unsafe.Pointer(caps)), 0); errno != 0 {
 		return errno
 	}
-	if err := unix.Capget(header, &caps[0]); err != nil || *caps != [2]unix.CapUserData{} {
+	if err := unix.Capget(header, &caps[0]); err != nil || *caps != want {
 		return errors.Join(errors.New("capabilities remain"), err)
 	}
 	return nil

@@ -12,9 +12,10 @@ import (
 
 const (
 	accessRead = ll.AccessFSExecute | ll.AccessFSReadFile | ll.AccessFSReadDir
-	accessFile = ll.AccessFSExecute | ll.AccessFSReadFile | ll.AccessFSWriteFile | ll.AccessFSTruncate |
-		ll.AccessFSIoctlDev | ll.AccessFSResolveUnix
-	accessAll = ll.AccessFSResolveUnix<<1 - 1
+	accessFile = ll.AccessFSExecute | ll.AccessFSReadFile | ll.AccessFSWriteFile | ll.AccessFSTruncate | ll.AccessFSIoctlDev
+	accessAll  = ll.AccessFSResolveUnix - 1
+	// Only a socket made outside the sandbox needs this, so no folder has it.
+	accessHostSocket = ll.AccessFSResolveUnix
 )
 
 // Landlock returns the version of Landlock that the kernel has, or 0.
@@ -95,7 +96,9 @@ func landlockPaths(spec *Spec, shared bool) map[string]uint64 {
 			if shared {
 				paths[path] |= accessRead
 			}
-		case Writable, Home, Device, Tmpfs, Overlay, Fuse:
+		case Device:
+			paths[path] |= accessAll | accessHostSocket
+		case Writable, Home, Tmpfs, Overlay, Fuse:
 			paths[path] |= accessAll
 		}
 	}
@@ -115,7 +118,7 @@ func allowPath(rules int, path string, access uint64) error {
 	}
 	defer unix.Close(fd)
 	if !isDir(fd) {
-		access &= accessFile
+		access &= accessFile | accessHostSocket
 	}
 	return ll.LandlockAddPathBeneathRule(rules, &ll.PathBeneathAttr{AllowedAccess: access, ParentFd: fd}, 0)
 }
