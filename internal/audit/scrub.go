@@ -6,7 +6,10 @@ import (
 	"net/url"
 	"slices"
 	"strings"
+	"sync"
 	"unicode/utf8"
+
+	"github.com/belay-sandbox/belay/internal/dlp"
 )
 
 const (
@@ -36,7 +39,7 @@ func scrub(e *Event, secrets []string) {
 			}
 		}
 		if e.Kind != File {
-			s = maskLabelled(s)
+			s = maskKeys(maskLabelled(s))
 		}
 		return clip(s, limit)
 	}
@@ -66,6 +69,19 @@ func clip(s string, limit int) string {
 		limit--
 	}
 	return s[:limit] + "…"
+}
+
+var keyScanner = sync.OnceValue(func() *dlp.Scanner {
+	scanner, _ := dlp.NewScanner([]string{"api_key"}, nil, nil) // it fails only on an unknown name
+	return scanner
+})
+
+// maskKeys masks the words that are shaped like a provider's API key.
+func maskKeys(s string) string {
+	if found := keyScanner().Find(s); len(found) > 0 {
+		return dlp.Replace(s, found, func(string, string) string { return mask })
+	}
+	return s
 }
 
 // maskLabelled masks the secrets that belay was never told of, where a command line labels them as such:
