@@ -31,8 +31,7 @@ import (
 type Config struct {
 	Gate     *gate.Gate
 	NextStep func() (uint64, error)
-	Mask     func(argument string) string // takes secrets out of what is logged; may be nil
-	NoMounts bool                         // the sandbox has no mount namespace, and so no place for the shell shim
+	NoMounts bool // the sandbox has no mount namespace, and so no place for the shell shim
 }
 
 // Commands is the command gate of one sandbox.
@@ -207,7 +206,7 @@ func (c *Commands) Launch(ctx context.Context, cmd Command, start func() error) 
 
 	if d := p.Command(x.Exec); c.mode != policy.GateOff && !c.admit(ctx, d, x, step) {
 		exited(statusRefused)
-		what := shorten(text.Command(c.masked(cmd.Argv)))
+		what := shorten(text.Command(cmd.Argv))
 		if d.Effect == policy.Ask {
 			return nil, hint.Errorf("answer with `belay approve` while it waits", "%w to run %s: it was not approved", ErrRefused, what)
 		}
@@ -253,28 +252,15 @@ func (c *Commands) admit(ctx context.Context, d policy.Decision, x *execution, s
 	if d.Effect == policy.Allow {
 		return true
 	}
-	args := c.masked(x.Argv)
 	return c.config.Gate.Admit(ctx, d, audit.Event{
-		Step: step, Kind: audit.Exec, Op: audit.OpRun, Target: text.Command(args), Args: args, Dir: x.dir,
+		Step: step, Kind: audit.Exec, Op: audit.OpRun, Target: text.Command(x.Argv), Args: x.Argv, Dir: x.dir,
 	})
 }
 
 // record logs an allowed exec event.
 func (c *Commands) record(e audit.Event) {
-	e.Kind, e.Args = audit.Exec, c.masked(e.Args)
-	e.Target = text.Command(e.Args)
+	e.Kind, e.Target = audit.Exec, text.Command(e.Args)
 	c.config.Gate.Record(e)
-}
-
-func (c *Commands) masked(argv []string) []string {
-	if c.config.Mask == nil {
-		return argv
-	}
-	out := make([]string, len(argv))
-	for i, arg := range argv {
-		out[i] = c.config.Mask(arg)
-	}
-	return out
 }
 
 func (c *Commands) nextStep() uint64 {

@@ -53,18 +53,17 @@ func (c *Commands) Explain(e audit.Event) {
 	if at < 0 {
 		return
 	}
-	told.causes, told.lines = append(told.causes, cause), told.lines+1
 	line := explanation(e)
-	if told.lines == maxExplanations {
+	if told.lines == maxExplanations-1 {
 		line += " (further refusals are only logged)"
 	}
-	written := make(chan struct{})
-	go func() {
-		defer close(written)
-		c.writeStderr(pids[at], line+"\n")
-	}()
+	heard := make(chan bool, 1)
+	go func() { heard <- c.writeStderr(pids[at], line+"\n") }()
 	select {
-	case <-written:
+	case ok := <-heard:
+		if ok {
+			told.causes, told.lines = append(told.causes, cause), told.lines+1
+		}
 	case <-time.After(patience):
 		told.stuck = true
 	}
@@ -103,32 +102,33 @@ func shorten(s string) string {
 	return strings.ToValidUTF8(s[:most], "") + "..."
 }
 
-// writeStderr does what it can: a process may close its stderr, or exit, at any moment.
-func (c *Commands) writeStderr(pid int, line string) {
+// writeStderr does what it can: a process may close its stderr, or exit, at any moment. It reports false
+// if nobody would have read the line there, so that a later refusal can try again.
+func (c *Commands) writeStderr(pid int, line string) (tried bool) {
 	target, err := readlinkAt(unix.AT_FDCWD, fmt.Sprintf("/proc/%d/fd/2", pid))
 	if err != nil || target == "/dev/null" {
-		return
+		return false
 	}
 	terminal := strings.HasPrefix(target, "/dev/pts/") || strings.HasPrefix(target, "/dev/tty")
 	if !terminal && !strings.HasPrefix(target, "pipe:") && !strings.HasPrefix(target, "socket:") {
 		// It may be a file in the workspace, which this process must not touch.
 		_ = c.jail.WriteStderr(toInner(pid, c.jail.Pid()), line)
-		return
+		return true
 	}
 	pidfd, err := unix.PidfdOpen(pid, 0)
 	if err != nil {
-		return
+		return false
 	}
 	defer unix.Close(pidfd)
 	fd, err := unix.PidfdGetfd(pidfd, 2, 0)
 	if err != nil {
-		return
+		return false
 	}
 	defer unix.Close(fd)
 	if terminal {
 		// A full-screen program reads key by key.
 		if modes, err := unix.IoctlGetTermios(fd, unix.TCGETS); err != nil || modes.Lflag&unix.ICANON == 0 {
-			return
+			return false
 		}
 	}
 	// The open file is shared with the step, so it cannot be made non-blocking.
@@ -139,4 +139,5 @@ func (c *Commands) writeStderr(pid int, line string) {
 	if ready[0].Revents == unix.POLLOUT {
 		_, _ = unix.Write(fd, []byte(line))
 	}
+	return true
 }

@@ -15,10 +15,12 @@ import (
 	"github.com/rogpeppe/go-internal/testscript"
 
 	"github.com/belay-sandbox/belay/internal/testenv"
+	"github.com/belay-sandbox/belay/sandbox"
 )
 
 // TestMain puts this test binary on PATH as belay.
 func TestMain(m *testing.M) {
+	sandbox.Init() // the shell shim is this binary under a shell's name
 	testscript.Main(m, map[string]func(){"belay": main})
 }
 
