@@ -56,6 +56,7 @@ func (s *Sandbox) planWorkspace(p *policy.Policy) ([]jail.Mount, error) {
 			Session: s.id, TrashPath: keep.TrashPath, Keep: keep.Keep, MaxSize: int64(keep.MaxSize), Notice: s.notice,
 			Keeps: func(path string, dir bool) bool { return s.gate.Policy().Keeps(path, dir) },
 		})
+		go s.pruneTrash()
 	}
 	return s.serveWorkspace(p, git)
 }

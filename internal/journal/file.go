@@ -139,7 +139,7 @@ func (r *Recorder) CreateFile(step uint64, at At, do func() (fd int, err error))
 		return nil, err
 	}
 	f := r.handle(fd, st, &inode{log: r.log, step: step, last: st, made: true, pending: rec.Seq})
-	f.isIndex = gitdir.IsIndex(at.Path, r.root != r.j.ws.Root)
+	f.isIndex = r.isIndex(at.Path)
 	return f, nil
 }
 
@@ -160,17 +160,29 @@ func (f *File) Close() {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	if f.isIndex {
-		if fd, err := Reopen(f.fd, unix.O_RDONLY); err == nil {
-			index := os.NewFile(uintptr(fd), "index")
-			in.last.Staged = gitdir.Staged(index)
-			_ = index.Close()
-		}
+		in.last.Staged = staged(f.fd)
 	}
 	f.r.settle(in)
 	if in.writers.Load() == 1 {
 		in.copied = 0
 	}
 }
+
+// staged returns gitdir.Staged of the regular file fd.
+func staged(fd int) uint32 {
+	if st, err := Stat(fd, ""); err != nil || !st.IsRegular() {
+		return 0
+	}
+	opened, err := Reopen(fd, unix.O_RDONLY)
+	if err != nil {
+		return 0
+	}
+	index := os.NewFile(uintptr(opened), "index")
+	defer index.Close()
+	return gitdir.Staged(index)
+}
+
+func (r *Recorder) isIndex(p string) bool { return gitdir.IsIndex(p, r.root != r.j.ws.Root) }
 
 // Write is pwrite.
 func (f *File) Write(step uint64, path string, fd int, data []byte, off int64) (n int, err error) {

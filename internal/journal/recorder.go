@@ -159,6 +159,12 @@ func (r *Recorder) appear(rec *Record, at At, do func() error) error {
 	}
 	// A missing After costs only the check for later changes.
 	if st, err := Stat(at.Dir, at.Name); err == nil {
+		if r.isIndex(at.Path) {
+			if fd, err := OpenBeneath(at.Dir, at.Name, unix.O_PATH); err == nil {
+				st.Staged = staged(fd)
+				_ = unix.Close(fd)
+			}
+		}
 		_ = r.note(&Record{Op: After, Step: rec.Step, Ref: rec.Seq, State: st})
 	}
 	return nil

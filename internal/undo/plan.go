@@ -62,7 +62,7 @@ type ConflictError struct{ Conflicts []Conflict }
 func (e *ConflictError) Error() string {
 	lines := []string{"nothing was changed, because of " + text.Count(len(e.Conflicts), "conflict") + ":"}
 	for _, c := range e.Conflicts {
-		lines = append(lines, "  "+text.Safe(c.Path)+": "+c.Reason)
+		lines = append(lines, text.Safe(c.Path)+": "+c.Reason)
 	}
 	return strings.Join(lines, "\n")
 }
@@ -152,7 +152,7 @@ func damageNote(h *history) string {
 	if len(h.Damage) == 0 {
 		return ""
 	}
-	return "\n  " + strings.Join(h.Damage, "\n  ")
+	return "\n" + strings.Join(h.Damage, "\n")
 }
 
 func (h *history) plan(ws *state.Workspace, c choice, paths []string) *Plan {

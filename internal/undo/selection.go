@@ -287,6 +287,11 @@ func (h *history) inEffect(c choice, rec *journal.Record) bool {
 // warnings returns what is known to be missing from the record of c.
 func (h *history) warnings(c choice) []string {
 	lines := slices.Clone(h.Damage)
+	if len(h.latest) > 0 {
+		if s := h.latest[0]; s.isUndo && !s.partial && !s.finished {
+			lines = append(lines, "step "+s.key.String()+" is an undo that was cut short; `belay undo` finishes it")
+		}
+	}
 	for _, rec := range h.Records {
 		if rec.Op != journal.Resume || slices.ContainsFunc(h.Logs, func(l *journal.Log) bool { return l.Number == rec.Ref }) {
 			continue
