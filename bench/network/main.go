@@ -19,7 +19,7 @@ import (
 
 const (
 	name   = "bench.test"
-	volume = 1 << 30
+	volume = 256 << 20
 	held   = 2000
 	rounds = 7
 
