@@ -26,7 +26,7 @@ func meaning(p *policy.Policy) string { return originComment.ReplaceAllString(st
 
 func TestMistakesNamePlaceCauseAndFix(t *testing.T) {
 	for _, c := range []struct{ yaml, place, cause, fix string }{
-		{"netwrok: {}", "1:1", `unknown key "netwrok"`, `did you mean "network"`},
+		{"nettwork: {}", "1:1", `unknown key "nettwork"`, `did you mean "network"`},
 		{"network: {allow: [a.test]}", "1:11", `"allow" in network`, `did you mean "allowed"`},
 		{"network: {}\nallowed: [a.test]", "2:1", "unknown key", "network.allowed"},
 		{"network: {mode: allowlst}", "1:17", "cannot be", `did you mean "allowlist"`},

@@ -27,31 +27,8 @@ func (p *Policy) Grants() []Grant {
 	var grants []Grant
 	base := p.without()
 	for _, l := range leaves() {
-		now, was := l.of(&p.Settings), l.of(&base)
-		if l.tag.Get("trust") == "free" || now.IsZero() && was.IsZero() {
-			continue
-		}
-		if l.path == "llm.dlp.detect" { // naming some detectors turns the others off
-			if base.LLM.DLP.Mode != DLPOff && !subset(base.LLM.DLP.Detect, p.LLM.DLP.Detect) {
-				grants = append(grants, Grant{Key: l.path, Value: flow(now), Origin: p.origins[setting{path: l.path}]})
-			}
-			continue
-		}
-		known := map[string]bool{}
-		if l.path == "filesystem.rules" {
-			for _, r := range p.Filesystem.Rules {
-				if v := reflect.ValueOf(r); !known[r.Pattern] && fileRuleWidens(&base, known, r) {
-					grants = append(grants, p.grant(l, line{flow(v), v, r.Origin}))
-				}
-				known[r.Pattern] = true
-			}
-			continue
-		}
-		for _, old := range l.lines(&base, nil) {
-			known[old.text] = true
-		}
-		for i, line := range l.lines(&p.Settings, p.origins) {
-			if p.widens(&base, l, i, line.value, known[line.text]) {
+		if l.tag.Get("trust") != "free" && !reflect.DeepEqual(l.of(&p.Settings).Interface(), l.of(&base).Interface()) {
+			for _, line := range p.widening(&base, l) {
 				grants = append(grants, p.grant(l, line))
 			}
 		}
@@ -59,24 +36,53 @@ func (p *Policy) Grants() []Grant {
 	return unique(grants, func(g Grant) string { return g.Key + " " + g.Value })
 }
 
-// widens judges one value, the ith of its key. known says that base has the same value somewhere.
-func (p *Policy) widens(base *Settings, l leaf, i int, v reflect.Value, known bool) bool {
+// widening returns the values of one key that permit more than base.
+func (p *Policy) widening(base *Settings, l leaf) (lines []line) {
+	add := func(value any, at Origin) {
+		lines = append(lines, line{flow(reflect.ValueOf(value)), reflect.ValueOf(value), at})
+	}
+	known := map[string]bool{}
+	switch l.path {
+	case "filesystem.rules":
+		for _, r := range p.Filesystem.Rules {
+			if !known[r.Pattern] && fileRuleWidens(base, known, r) {
+				add(r, r.Origin)
+			}
+			known[r.Pattern] = true
+		}
+	case "commands.rules":
+		for i, r := range p.Commands.Rules {
+			if r.Decision != Deny && commandRuleWidens(base, p.Commands.Rules[:i], r) {
+				add(r, r.Origin)
+			}
+		}
+	case "llm.dlp.detect": // naming some detectors turns the others off
+		if dlp := p.LLM.DLP; base.LLM.DLP.Mode != DLPOff && !subset(base.LLM.DLP.Detect, dlp.Detect) {
+			add(dlp.Detect, p.origins[setting{l.path, dlp.Detect[0]}])
+		}
+	default:
+		for _, old := range l.lines(base, nil) {
+			known[old.text] = true
+		}
+		lines = slices.DeleteFunc(l.lines(&p.Settings, p.origins), func(line line) bool { return known[line.text] || !p.widens(base, l, line.value) })
+	}
+	return lines
+}
+
+// widens judges a value that base does not have.
+func (p *Policy) widens(base *Settings, l leaf, v reflect.Value) bool {
 	switch x := v.Interface().(type) {
-	case CommandRule:
-		return commandRuleWidens(base, p.Commands.Rules[:i], x)
 	case HostRule:
-		return !known && hostRuleWidens(base, x)
+		return hostRuleWidens(base, x)
 	case Mount:
 		order := []Access{AccessTmpfs, AccessRO, AccessOverlay, AccessRW}
 		return !slices.ContainsFunc(base.Filesystem.Mounts, func(m Mount) bool {
 			return m.Path == x.Path && slices.Index(order, x.Access) <= slices.Index(order, m.Access)
 		})
 	case Home:
-		return !known && x != HomeSession && (x != HomeWorkspace || base.Filesystem.Home == HomeSession)
+		return x != HomeSession && (x != HomeWorkspace || base.Filesystem.Home == HomeSession)
 	}
 	switch trust := l.tag.Get("trust"); {
-	case known:
-		return false
 	case l.path == "filesystem.mount_at":
 		// Over the home or a system folder, the repository would stand in for the agent's own files.
 		top, _, _ := strings.Cut(v.String()[min(1, v.Len()):], "/")

@@ -164,7 +164,7 @@ func (d *decoder) checkText(kind, raw string) (string, error) {
 			s = "http://" + s
 		}
 		u, err := url.Parse(s)
-		return strings.TrimSuffix(s, "/"), need(err == nil && u.Hostname() != "" && oneOf(u.Scheme, "http", "https", "socks5", "socks5h"), "write a URL such as http://proxy.corp.example:8080")
+		return strings.TrimSuffix(s, "/"), need(err == nil && u.Hostname() != "" && oneOf(u.Scheme, "http", "https"), "write an http or https URL, such as http://proxy.corp.example:8080")
 	case "host", "hostname":
 		return checkHost(kind, s)
 	case "method":

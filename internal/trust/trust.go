@@ -75,7 +75,7 @@ func refusal(p *policy.Policy, missing []policy.Grant) error {
 		more = fmt.Sprintf(" and %d more", len(missing)-1)
 	}
 	return hint.Errorf("run `"+text.Command(command)+"` to review and accept what it permits",
-"belay.yaml is not trusted: it permits %s%s", name(missing[0]), more)
+		"belay.yaml is not trusted: it permits %s%s", name(missing[0]), more)
 }
 
 // Confirm is Check for a person at a terminal: it lists the missing grants, asks, and records a yes.

@@ -3,14 +3,12 @@
 commands:
   rules:
     # git takes any unambiguous start of a long option.
-    - command: git
+    - command: &git [git, git-push, git-send-pack, git-http-push]
       args: ["{push,send-pack,http-push}"]
       flags: &force [-f, "--for*", --m, "--mi*"]
       decision: deny
       reason: &shared a force push rewrites shared history
-    - {command: &dashed [git-push, git-send-pack, git-http-push], flags: *force, decision: deny, reason: *shared}
-    - {command: git, args: ["{push,send-pack,http-push}", "+*"], decision: deny, reason: *shared}
-    - {command: *dashed, args: ["+*"], decision: deny, reason: *shared}
+    - {command: *git, args: ["{push,send-pack,http-push}", "+*"], decision: deny, reason: *shared}
 
     # Settings that turn a plain push into a forced one.
     - {command: git, args: ["remote.*.{push=+*,mirror,mirror=*}", push], decision: deny, reason: *shared}
@@ -18,14 +16,12 @@ commands:
     - {command: git, args: [config, "remote.*.mirror", "{true,yes,on,1}"], decision: deny, reason: *shared}
     - {command: git, args: [remote, add], flags: ["--mi*"], decision: deny, reason: *shared}
 
-    - command: git
+    - command: *git
       args: [push]
       flags: &delete [-d, "--de*", "--pru*"]
       decision: deny
       reason: &gone deleting a remote branch loses its history, as a force push does
-    - {command: git, args: [push, ":?*"], decision: deny, reason: *gone}
-    - {command: git-push, flags: *delete, decision: deny, reason: *gone}
-    - {command: git-push, args: [":?*"], decision: deny, reason: *gone}
+    - {command: *git, args: [push, ":?*"], decision: deny, reason: *gone}
 
 tests:
   - {run: git push, expect: allow}
