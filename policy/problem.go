@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 
@@ -33,14 +34,8 @@ func (p Problem) Hint() string { return p.Fix }
 // Problems is the error of a policy that did not load: every mistake in it.
 type Problems []Problem
 
-// Error returns each problem on a line, and its fix on the next.
-func (ps Problems) Error() string {
-	lines := make([]string, len(ps))
-	for i, p := range ps {
-		lines[i] = p.Error() + "\n  hint: " + p.Fix
-	}
-	return strings.Join(lines, "\n")
-}
+// Error returns each problem on a line.
+func (ps Problems) Error() string { return fmt.Sprint(errors.Join(ps.Unwrap()...)) }
 
 // Unwrap returns the problems one by one.
 func (ps Problems) Unwrap() []error {
