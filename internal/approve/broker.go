@@ -27,6 +27,10 @@ const (
 	maxWaiting = 1024 // operations held by one question
 )
 
+// A program that is refused often tries again at once, as touch and curl do. For this long, the same step gets
+// the same no without a new question.
+const retryTime = 2 * time.Second
+
 // Scope says how long an answer holds.
 type Scope string
 
@@ -77,6 +81,8 @@ type Broker struct {
 	mu         sync.Mutex
 	pending    map[key]*held
 	remembered map[key]bool // answers for the session
+	refused    *held        // the latest question that got a no
+	refusedAt  time.Time
 	closed     bool
 }
 
@@ -145,6 +151,8 @@ func (b *Broker) join(e audit.Event) (*held, outcome) {
 		return nil, outcome{allow: true}
 	case answered:
 		return nil, outcome{why: "the user said no for this session"}
+	case q == nil && b.refused != nil && b.refused.key == here && b.refused.Event.Step == e.Step && time.Since(b.refusedAt) < retryTime:
+		return nil, b.refused.outcome
 	case b.config.NoAsk:
 		return nil, outcome{why: "nobody is asked under --no-ask"}
 	case b.closed:
@@ -210,7 +218,11 @@ func (b *Broker) settle(q *held, o outcome) {
 		e.Decision = audit.Allow
 	}
 	b.config.Record(e)
-	q.outcome = o
+	if q.outcome = o; !o.allow && o.op != "withdrawn" {
+		b.mu.Lock()
+		b.refused, b.refusedAt = q, time.Now()
+		b.mu.Unlock()
+	}
 	q.finish()
 }
 

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/belay-sandbox/belay/internal/audit"
 	"github.com/belay-sandbox/belay/internal/testenv"
@@ -166,6 +167,22 @@ func TestARenameIsKnownByBothNamesAndCannotBeSaved(t *testing.T) {
 	s.hold(audit.Event{Kind: audit.File, Op: audit.OpRename, Target: "a", To: "c"}, 1)
 }
 
+func TestAnImmediateRetryGetsTheSameNo(t *testing.T) {
+	s := newSession(t, asking)
+	e := connect("a.test")
+	q, result := s.hold(e, 1)
+	testenv.Must(t, s.Answer(Answer{ID: q.ID, Scope: Once}))
+	expect(t, result, "said no")
+	s.refusedAt = time.Now().Add(time.Hour)
+	expect(t, s.start(t.Context(), e), "said no")
+	later := e
+	later.Step++
+	q, _ = s.hold(later, 1)
+	testenv.Must(t, s.Answer(Answer{ID: q.ID, Scope: Once}))
+	s.refusedAt = time.Now().Add(-retryTime)
+	s.hold(later, 1)
+}
+
 func TestMalformedAnswersSettleNothing(t *testing.T) {
 	s := newSession(t, asking)
 	q, _ := s.hold(connect("a.test"), 1)
@@ -181,10 +198,10 @@ func TestNoAnswerMeansNo(t *testing.T) {
 	expect(t, s.start(t.Context(), connect("a.test")), "nobody answered within 10ms")
 
 	s.load(asking)
-	_, result := s.hold(connect("a.test"), 1)
+	_, result := s.hold(connect("b.test"), 1)
 	s.Close()
 	expect(t, result, "ending")
-	expect(t, s.start(t.Context(), connect("a.test")), "ending")
+	expect(t, s.start(t.Context(), connect("b.test")), "ending")
 
 	s = newSession(t, asking)
 	s.config.NoAsk = true

@@ -52,6 +52,12 @@ func (e *Event) Describe() string {
 		facts = append(facts, number(e.Times())+" times")
 	}
 	line := e.What()
+	switch {
+	case e.Kind == Session && e.Op == OpReload:
+		return text.Safe(e.Reason)
+	case e.Kind == Approval, e.Kind == Exec && e.Decision != Deny: // Label and the reason stand for the op
+		line = text.Safe(e.Target)
+	}
 	if len(facts) > 0 {
 		line += " (" + strings.Join(facts, ", ") + ")"
 	}

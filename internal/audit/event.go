@@ -32,6 +32,7 @@ const (
 const (
 	OpStart   = "start"   // session
 	OpEnd     = "end"     // session; exec: a step's own command has ended
+	OpReload  = "reload"  // session: the policy changed, or could not
 	OpDropped = "dropped" // session: the log was full
 
 	OpStep  = "step"  // exec: a step begins with this command

@@ -208,6 +208,12 @@ func (e *Event) Label() string {
 		return LabelAsked
 	case e.Decision == Deny:
 		return LabelDenied
+	case e.Kind == Exec && e.Op == OpEnd:
+		return "ended"
+	case e.Kind == Exec && e.Op == OpRun:
+		return "ran"
+	case e.Kind == Exec:
+		return "started"
 	}
 	return text.Safe(string(e.Kind))
 }

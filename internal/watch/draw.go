@@ -39,9 +39,9 @@ func (s *screen) View() tea.View {
 	foot := []string{keys}
 	switch {
 	case s.message.err != nil:
-		foot = s.wrap(" ", red, explain(s.message.err), 3)
+		foot = append(s.wrap(" ", red, explain(s.message.err), 3), keys)
 	case s.message.Title != "":
-		foot = s.wrap(" ", green, s.message.Title, 3)
+		foot = append(s.wrap(" ", green, s.message.Title, 3), keys)
 	case s.snap.Problem != "":
 		foot = append(s.wrap(" ", red, s.snap.Problem, 1), keys)
 	}
@@ -150,14 +150,20 @@ func (s *screen) drawSteps(steps []stepView, selected, height int) []string {
 	var lines []string
 	for i := max(0, selected-max(0, height-len(details)-1)); i < len(steps) && len(lines) < height; i++ {
 		v := steps[i]
-		marks := s.paint(faint, v.Outcome)
-		if v.Changed {
-			marks = s.paint(green, "changed files") + "  " + marks
-		}
+		var marks []string
 		if v.Denials > 0 {
-			marks = s.paint(red, fmt.Sprintf("%d denied", v.Denials)) + "  " + marks
+			marks = append(marks, s.paint(red, fmt.Sprintf("%d denied", v.Denials)))
 		}
-		lines = append(lines, s.spread(s.cursor(i == selected, fmt.Sprintf("%-4d", v.Number))+" "+s.paint(faint, v.Time)+"  "+v.Title, marks))
+		if v.Changed {
+			marks = append(marks, s.paint(green, "changed"))
+		}
+		if s.width < 120 {
+			v.Outcome, _, _ = strings.Cut(v.Outcome, ",") // only the status
+		}
+		if v.Outcome != "" {
+			marks = append(marks, s.paint(faint, v.Outcome))
+		}
+		lines = append(lines, s.spread(s.cursor(i == selected, fmt.Sprintf("%-4d", v.Number))+" "+s.paint(faint, v.Time)+"  "+v.Title, strings.Join(marks, " · ")))
 		for j := 0; i == selected && j < len(details); j++ {
 			lines = append(lines, "        "+s.row(details[j]))
 		}

@@ -13,6 +13,7 @@ import (
 
 const (
 	refreshEvery = 250 * time.Millisecond
+	messageTime  = 15 * time.Second // an error stays until the next key
 
 	// A question takes no yes until it has been on the screen this long. The key was meant for the one before.
 	readingTime = 400 * time.Millisecond
@@ -36,6 +37,7 @@ type screen struct {
 	question string
 	shown    time.Time // when that question came up
 	message  result
+	told     time.Time // when the message came up
 
 	typing *order // a yes that waits for its code
 	sheet  *sheet
@@ -64,7 +66,7 @@ func (s *screen) Update(msg tea.Msg) (tea.Model, tea.Cmd) {
 	case snapshot:
 		return s, tea.Batch(s.take(msg), tea.Tick(refreshEvery, func(time.Time) tea.Msg { return s.board.look() }))
 	case result:
-		if s.message = msg; msg.err == nil && len(msg.Lines) > 0 {
+		if s.message, s.told = msg, time.Now(); msg.err == nil && len(msg.Lines) > 0 {
 			s.sheet, s.message = &sheet{report: msg.report, undo: msg.undo}, result{}
 		}
 	case tea.PasteMsg:
@@ -72,7 +74,7 @@ func (s *screen) Update(msg tea.Msg) (tea.Model, tea.Cmd) {
 			return s, s.typeCode(msg.Content)
 		}
 	case tea.KeyPressMsg:
-		s.message = result{}
+		s.message, s.told = result{}, time.Now()
 		switch key := msg.String(); {
 		case key == "ctrl+c":
 			return s, tea.Quit
@@ -92,7 +94,9 @@ func (s *screen) Update(msg tea.Msg) (tea.Model, tea.Cmd) {
 // take shows a new snapshot, and rings when the first question comes.
 func (s *screen) take(snap snapshot) tea.Cmd {
 	ring := len(s.snap.Questions) == 0 && len(snap.Questions) > 0
-	s.snap = snap
+	if s.snap = snap; s.message.err == nil && time.Since(s.told) > messageTime {
+		s.message = result{}
+	}
 	if s.questionAt() < 0 {
 		s.typing = nil
 		s.selectQuestion(0)

@@ -84,7 +84,7 @@ function drawStep(s) {
 }
 
 function showSheet(report, undo) {
-  const styles = [["diff ", "file"], ["+++ ", "file"], ["--- ", "file"], ["@@", "hunk"], ["+", "added"], ["-", "removed"], ["! ", "conflict"]];
+  const styles = [["diff ", "heading"], ["+++ ", "heading"], ["--- ", "heading"], ["@@", "hunk"], ["+", "added"], ["-", "removed"], ["! ", "conflict"]];
   $("sheet-title").textContent = report.title;
   $("sheet-lines").replaceChildren();
   for (const line of report.lines ?? []) {
