@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"context"
+	"fmt"
 
 	"github.com/belay-sandbox/belay/internal/approve"
 	"github.com/belay-sandbox/belay/policy"
@@ -32,14 +33,27 @@ func (s *Sandbox) announceQuestion(ctx context.Context, q approve.Question) {
 		_ = s.broker.Answer(approve.Answer{ID: q.ID, Allow: s.config.Approve(ctx, q.Event), Scope: approve.Once}) // it may be settled
 		return
 	}
-	s.notifier.Alert(q.What(), "belay approve "+q.ID)
+	cleaned := s.log.Clean(q.Event) // stderr and the desktop keep histories too
+	what := cleaned.What()
+	if !s.fullScreen() {
+		s.notice(fmt.Sprintf("waiting for your answer: %.300s (`belay approve %s` or `belay reject %[2]s`, in another terminal)", what, q.ID))
+	}
+	s.notifier.Alert(what, "belay approve "+q.ID)
+}
+
+func (s *Sandbox) fullScreen() bool {
+	streams := s.screen.Load()
+	return streams != nil && streams.FullScreen()
 }
 
 func (s *Sandbox) saveApproval(a policy.Approval) error {
 	if err := policy.Save(s.workspace.Saved(), a); err != nil {
 		return err
 	}
-	return s.reload()
+	if err := s.reload(); err != nil {
+		return fmt.Errorf("it is saved, but %w", err)
+	}
+	return nil
 }
 
 func (s *Sandbox) closeApprovals() {

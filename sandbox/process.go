@@ -141,6 +141,9 @@ func (p *Process) start(ctx context.Context, c Cmd, meter func(int) int) (exited
 	if err != nil {
 		return nil, err
 	}
+	if c.Agent {
+		s.screen.Store(p.streams)
+	}
 	dir := filepath.Join(s.mountAt, c.Dir)
 	if !s.files.real {
 		dir = s.mountAt

@@ -27,6 +27,7 @@ import (
 	"github.com/belay-sandbox/belay/internal/limits"
 	"github.com/belay-sandbox/belay/internal/rootfs"
 	"github.com/belay-sandbox/belay/internal/state"
+	"github.com/belay-sandbox/belay/internal/stdio"
 	"github.com/belay-sandbox/belay/internal/text"
 	"github.com/belay-sandbox/belay/internal/trust"
 	"github.com/belay-sandbox/belay/netproxy"
@@ -85,7 +86,8 @@ type Sandbox struct {
 	files    files
 	approvals
 
-	reloading   sync.Mutex
+	live        livePolicy
+	screen      atomic.Pointer[stdio.Streams] // of the agent
 	life        life
 	agentStatus atomic.Pointer[int] // of the last agent to end
 	cleanups    []func() error
@@ -112,6 +114,7 @@ func (s *Sandbox) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	s.live.follow(p, s.began)
 	s.gate = gate.New(p, gate.Hooks{Record: s.record, Ask: s.ask, Explain: s.explain, Notice: s.notice})
 	s.writable = writableFolders(s.workspace.Root, s.stateDir, p)
 	s.tellWhatIsLost(p)

@@ -137,6 +137,9 @@ func (t *terminal) followModes() (read bool) {
 	return true
 }
 
+// FullScreen reports whether the command has its terminal to itself, so that a stray line would spoil it.
+func (s *Streams) FullScreen() bool { return s.tty != nil && s.tty.wantsKeys() }
+
 // wantsKeys reports whether the command has turned off the echo or the line editing.
 func (t *terminal) wantsKeys() bool {
 	const cooked = unix.ICANON | unix.ECHO
