@@ -127,7 +127,7 @@ func (c *Commands) Nests() bool { return c.filter.Mounts() }
 // Attach starts serving a sandbox that has been built, and takes over its listener.
 func (c *Commands) Attach(j *jail.Jail) error {
 	c.jail = j
-	if err := c.steps.processes.open(j.Pid(), j.Proc()); err != nil {
+	if err := c.steps.processes.open(j.Pid(), j.Proc(), c.config.NoMounts); err != nil {
 		return fmt.Errorf("preparing to track steps: %w", err)
 	}
 	close(c.attached)

@@ -22,13 +22,18 @@ type processes struct {
 	translates             bool // Linux 6.11 or later
 }
 
-func (p *processes) open(init, innerProc int) error {
+// open prepares for a sandbox. A shared one has no namespaces of its own.
+func (p *processes) open(init, innerProc int, shared bool) error {
 	var limit unix.Rlimit
 	if err := unix.Prlimit(init, unix.RLIMIT_LOCKS, nil, &limit); err != nil {
 		return err
 	}
+	namespace := fmt.Sprintf("/proc/%d/ns/pid", init)
+	if shared { // init's links are closed to its user, unless that user owns a namespace around it
+		namespace = "/proc/self/ns/pid"
+	}
 	var fds []int
-	for _, path := range []string{"/proc", "/proc/self/fd", fmt.Sprintf("/proc/%d/ns/pid", init)} {
+	for _, path := range []string{"/proc", "/proc/self/fd", namespace} {
 		fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 		if err != nil {
 			closeAll(fds...)

@@ -20,7 +20,7 @@ func TestTagsAreInheritedAndReadBothWays(t *testing.T) {
 	testenv.Must(t, err)
 	defer proc.Close()
 	var p processes
-	testenv.Must(t, p.open(os.Getpid(), int(proc.Fd())))
+	testenv.Must(t, p.open(os.Getpid(), int(proc.Fd()), true))
 	defer p.close()
 
 	testenv.Must(t, p.setTag(os.Getpid(), 7))

@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/belay-sandbox/belay/internal/audit"
+	"github.com/belay-sandbox/belay/internal/jail"
 	"github.com/belay-sandbox/belay/internal/testenv"
 )
 
@@ -150,4 +151,20 @@ func TestACommandOfBelayExecIsOneStep(t *testing.T) {
 	}
 	mustRun(t, g.dir, "belay", "stop", "box")
 	g.wantFiles("exec", map[string]string{"a": script, "b": script, "c": "c"})
+}
+
+func TestRulesAndStepsHoldWithLessIsolation(t *testing.T) {
+	g := newGated(t, execNoTouch)
+	testenv.Need(t, "curl")
+	if jail.Landlock() == 0 {
+		t.Skip("needs Landlock")
+	}
+	for _, level := range []string{"partial", "minimal"} {
+		args := slices.Insert(g.args("bash", "-c", "touch bad 2>errors; cat errors; curl -so /dev/null http://one.test/; true"), 1, "--isolation", level)
+		o := runIn(t, g.dir, "belay", args...)
+		if g.has("bad") || !strings.Contains(o.stdout, "it is bad") || !strings.Contains(o.stderr, "one.test") ||
+			g.titles(audit.Net)["one.test:80"] != "http://one.test/" {
+			t.Errorf("%s: %+v\n%q", level, o, g.titles(audit.Net))
+		}
+	}
 }
