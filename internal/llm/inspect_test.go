@@ -151,9 +151,12 @@ func FuzzRequestStaysValid(f *testing.F) {
 	})
 }
 
-// FuzzParse checks the index and the string codec against encoding/json.
+// FuzzParse checks validation, the index and the string codec against encoding/json.
 func FuzzParse(f *testing.F) {
 	f.Add(fill(requests[messages], `\\\"\ud83d\ude00\ud83dx\u001f\b`, "é"))
+	for _, text := range []string{`"`, `"\`, `"\"`, `"\u12"`, `"\u1g23"`, `"\u1234`, `"\x"`, "\"\n\"", `""""`, `{"a""b"}`, `t"r"ue`, `["\u12aB\/"]`, ""} {
+		f.Add(text)
+	}
 	var decoded func(v value) any
 	decoded = func(v value) (out any) {
 		switch v.raw()[0] {
@@ -177,6 +180,9 @@ func FuzzParse(f *testing.F) {
 		return out
 	}
 	f.Fuzz(func(t *testing.T, text string) {
+		if valid(text) != json.Valid([]byte(text)) {
+			t.Fatalf("valid: %v", valid(text))
+		}
 		text = strings.ToValidUTF8(text, "?")
 		var want any
 		if root, err := parse([]byte(text)); err == nil && json.Unmarshal([]byte(text), &want) == nil && !reflect.DeepEqual(decoded(root), want) {

@@ -36,10 +36,10 @@ type value struct {
 
 // parse returns the root of a document.
 func parse(data []byte) (value, error) {
-	if !json.Valid(data) {
+	d := &document{source: string(data)}
+	if !valid(d.source) {
 		return value{}, errors.New("it is not JSON")
 	}
-	d := &document{source: string(data)}
 	var open []int
 	for s, i := d.source, 0; i < len(s); {
 		start := i
@@ -69,6 +69,37 @@ func parse(data []byte) (value, error) {
 		d.spans = append(d.spans, span{int32(start), int32(i), int32(len(d.spans) + 1)})
 	}
 	return value{d, 0}, nil
+}
+
+// valid is json.Valid, several times as fast on a request, which is nearly all strings: it checks those itself.
+func valid(s string) bool {
+	var emptied []byte
+	for {
+		before, rest, found := strings.Cut(s, `"`)
+		if emptied = append(emptied, before...); !found {
+			return json.Valid(emptied)
+		}
+		i := plainEnd(rest, 0)
+		for ; i+1 < len(rest) && rest[i] == '\\'; i = plainEnd(rest, i+2) {
+			if rest[i+1] == 'u' && i+6 <= len(rest) && strings.Trim(rest[i+2:i+6], "0123456789abcdefABCDEF") == "" {
+				i += 4
+			} else if strings.IndexByte(escapeLetters, rest[i+1]) < 0 {
+				return false
+			}
+		}
+		if i == len(rest) || rest[i] != '"' {
+			return false
+		}
+		emptied, s = append(emptied, `""`...), rest[i+1:]
+	}
+}
+
+// plainEnd returns the end of the bytes from s[i] on that stand for themselves in a JSON string.
+func plainEnd(s string, i int) int {
+	for i < len(s) && s[i] >= ' ' && s[i] != '"' && s[i] != '\\' {
+		i++
+	}
+	return i
 }
 
 // raw returns v as it was written, or "" if it is absent.
@@ -161,16 +192,18 @@ func hexRune(s string) rune {
 // escape returns s as it is written between the quotes of a JSON string.
 func escape(s string) string {
 	out := make([]byte, 0, len(s)+len(s)/8)
-	for _, c := range []byte(s) {
-		if c >= ' ' && c != '"' && c != '\\' {
-			out = append(out, c)
-		} else if i := strings.IndexByte(escapedBytes, c); i >= 0 {
+	for {
+		end := plainEnd(s, 0)
+		if out = append(out, s[:end]...); end == len(s) {
+			return string(out)
+		}
+		if c, i := s[end], strings.IndexByte(escapedBytes, s[end]); i >= 0 {
 			out = append(out, '\\', escapeLetters[i])
 		} else {
 			out = append(out, '\\', 'u', '0', '0', '0'+c/16, "0123456789abcdef"[c%16])
 		}
+		s = s[end+1:]
 	}
-	return string(out)
 }
 
 func quote(s string) string { return `"` + escape(s) + `"` }
