@@ -39,7 +39,7 @@ func (f *fileSystem) Lookup(cancel <-chan struct{}, in *fuse.InHeader, base stri
 		if err == nil {
 			c.pinForRetry(p, &st)
 			_, err = c.enter(p, &st, out)
-		} else if err == unix.ENOENT { //nolint:errorlint // system calls return bare errnos
+		} else if errors.Is(err, unix.ENOENT) {
 			out.SetEntryTimeout(timeout(c.noteAbsent(p.name)))
 			return nil
 		}
@@ -124,7 +124,7 @@ func (f *fileSystem) isWatched(n *node) bool {
 // describe reports the host's own inode number and times: git's index records them.
 func (f *fileSystem) describe(st *unix.Statx_t, out *fuse.Attr) {
 	*out = fuse.Attr{
-		Ino: st.Ino, Size: st.Size, Blocks: st.Blocks, Blksize: st.Blksize,
+		Ino: f.inodeNumber(st), Size: st.Size, Blocks: st.Blocks, Blksize: st.Blksize,
 		Mode: uint32(st.Mode), Nlink: st.Nlink, Owner: f.owner,
 		Rdev:  uint32(unix.Mkdev(st.Rdev_major, st.Rdev_minor)),
 		Atime: uint64(st.Atime.Sec), Atimensec: st.Atime.Nsec,
@@ -134,6 +134,14 @@ func (f *fileSystem) describe(st *unix.Statx_t, out *fuse.Attr) {
 	if f.AllIDs {
 		out.Owner = fuse.Owner{Uid: st.Uid, Gid: st.Gid}
 	}
+}
+
+// inodeNumber tells apart the folders of filesystems that are mounted in the workspace, or find would see a loop.
+func (f *fileSystem) inodeNumber(st *unix.Statx_t) uint64 {
+	if id := inodeOf(st); st.Mode&unix.S_IFMT == unix.S_IFDIR && id.dev != f.root.inode.dev {
+		return id.ino ^ id.dev<<40
+	}
+	return st.Ino
 }
 
 // GetAttr describes a node, also one that is deleted but still in use.

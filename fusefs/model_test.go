@@ -159,6 +159,36 @@ func TestMountBehavesLikeAPlainFolder(t *testing.T) {
 	}
 }
 
+func TestCachesEndUpTrueAfterBothSidesRace(t *testing.T) {
+	for seed := range seeds() {
+		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+			m := newMount(t, setup{}, nil)
+			for round := range uint64(10) {
+				var wg sync.WaitGroup
+				for i, root := range []string{m.host, m.dir, m.dir} {
+					wg.Go(func() {
+						r := rand.New(rand.NewPCG(seed, 3*round+uint64(i)))
+						path := func() string { return pick(r, "", "", "a/", "b/", "a/b/") + pick(r, "a", "b", "c") }
+						for range 60 {
+							_, _ = randomOperation(r, path).run(root)
+							if r.IntN(10) == 0 {
+								snapshot(root)
+							}
+						}
+					})
+				}
+				wg.Wait()
+				want := snapshot(m.host)
+				for deadline := time.Now().Add(30 * time.Second); snapshot(m.dir) != want; time.Sleep(10 * time.Millisecond) {
+					if time.Now().After(deadline) {
+						t.Fatalf("round %d: got\n%swant\n%s", round, snapshot(m.dir), want)
+					}
+				}
+			}
+		})
+	}
+}
+
 // settle waits until the server has acted on every edit of the host so far, which taking a lock makes it do.
 func (m *mount) settle() {
 	const name = "settle"

@@ -53,6 +53,28 @@ func TestStatReportsWhatGitsIndexRecords(t *testing.T) {
 	}
 }
 
+func TestFilesystemsMountedInTheWorkspaceAreNoLoop(t *testing.T) {
+	root := testenv.Isolate(t)
+	for _, dir := range []string{root + "/a", root + "/a/b"} { // both have the same inode number
+		testenv.Must(t, stricter(os.Mkdir(dir, 0o755), unix.Mount("tmpfs", dir, "tmpfs", 0, "")))
+		t.Cleanup(func() { testenv.Must(t, unix.Unmount(dir, unix.MNT_DETACH)) })
+	}
+	m := mountFolder(t, setup{Root: root})
+	equal(t, "found", m.sh("echo > f; echo > a/g; mv f a/b; rm a/g; find a"), "a\na/b\na/b/f\n")
+}
+
+func TestHeldUpRequestsDoNotHoldUpOthers(t *testing.T) {
+	m := newMount(t, setup{}, map[string]string{"f": ""})
+	holder := m.open(m.out("f"), os.O_RDWR)
+	m.must(tryLock(holder, "flock"))
+	waiters := m.background("for i in $(seq 40); do (echo >> started; flock f sh -c 'echo >> done') & done; wait")
+	m.eventually("started", strings.Repeat("\n", 40))
+	equal(t, "meanwhile", m.sh("mkdir d; ls"), "d\nf\nstarted\n")
+	holder.Close()
+	m.must(waiters.Wait())
+	equal(t, "served", len(contentOf(m.out("done"))), 40)
+}
+
 func TestSharedMappingReachesTheHost(t *testing.T) {
 	m := newMount(t, setup{}, map[string]string{"f": "0123456789"})
 	file := m.open(m.in("f"), os.O_RDWR)

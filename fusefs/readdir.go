@@ -110,7 +110,7 @@ func (c *call) addEntry(here place, e listed, out *fuse.DirEntryList) bool {
 		}
 		return out.AddDirLookupEntry(entry) != nil
 	}
-	entry.Mode, entry.Ino = uint32(st.Mode), st.Ino
+	entry.Mode, entry.Ino = uint32(st.Mode), c.inodeNumber(&st)
 	reply := out.AddDirLookupEntry(entry)
 	if reply != nil {
 		_, _ = c.enter(p, &st, reply) // on failure the entry has no node, and the kernel looks it up if it cares

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"runtime"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -162,7 +164,18 @@ const (
 func (f *files) ready(s *Sandbox) {
 	f.built.Store(true)
 	if len(f.servers) > 0 {
-		f.warmUp = time.AfterFunc(warmDelay, func() { _ = s.jail.Warm(s.mountAt, warmEntries, warmTime) }) // it only saves time
+		f.warmUp = time.AfterFunc(warmDelay, s.warm)
+	}
+}
+
+func (s *Sandbox) warm() {
+	if s.jail.Warm(s.mountAt, warmEntries, warmTime) != nil {
+		return // it only saves time
+	}
+	// An idle sandbox would keep the garbage for minutes. A large program that embeds belay is spared the collection.
+	var memory runtime.MemStats
+	if runtime.ReadMemStats(&memory); memory.HeapAlloc < 32<<20 {
+		debug.FreeOSMemory()
 	}
 }
 

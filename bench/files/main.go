@@ -95,11 +95,11 @@ func main() {
 	if *rivals {
 		contenders, columns = append(contenders, b.bindfs, b.stock), append(columns, "bindfs", "stock go-fuse")
 	}
-	measure.Table("The workspace, in times native", columns...)
-	for _, w := range workloads(scratch) {
-		if wanted(w.name) {
-			w.compare(tree, contenders)
+	for i, w := range slices.DeleteFunc(workloads(scratch), func(w workload) bool { return !wanted(w.name) }) {
+		if i == 0 {
+			measure.Table("The workspace, in times native", columns...)
 		}
+		w.compare(tree, contenders)
 	}
 	if wanted("latency") {
 		b.latency(tree)
@@ -195,7 +195,8 @@ func (b *bench) scale(tree string) {
 	for _, t := range [][2]string{{"Go's src (target: 60 MiB)", tree}, {"ten times the files", large}} {
 		sh := startShell(t[1], nil, append([]string{"sh", "-c", `ulimit -n 1024; exec "$@"`, "sh"}, b.belayRun(t[1])...)...)
 		const sources = "find . -name .git -prune -o -size +100000k -print"
-		first, repeated := sh.time(sources), sh.time(sources)
+		first := sh.time(sources)
+		repeated := measure.SideBySide(3, func() time.Duration { return sh.time(sources) })[0]
 		sh.time(ripgrep)
 		status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", sh.cmd.Process.Pid))
 		measure.Check(err)

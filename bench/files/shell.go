@@ -75,7 +75,11 @@ func (b *bench) sandboxed(tree string) *shell { return startShell(tree, nil, b.b
 // belayRun leaves the guards and the trash on, as they are by default.
 func (b *bench) belayRun(tree string) []string {
 	policy := filepath.Join(b.scratch, "policy.yaml")
-	measure.Check(os.WriteFile(policy, []byte("filesystem: {unprotected: [target], mounts: [{path: ./input}, {path: ./cache, access: rw}]}"), 0o644))
+	measure.Check(os.WriteFile(policy, []byte(`filesystem:
+  unprotected: [target]
+  mounts: [{path: ./input}, {path: ./cache, access: rw}]
+  guards: {secrets: {except: [platform_root_key.pem]}} # a test key of Go's, which rg would fail on
+`), 0o644))
 	return []string{b.belay, "-C", tree, "run", "-q", "--policy", policy, "--", "sh"}
 }
 
