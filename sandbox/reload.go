@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -93,7 +94,7 @@ func (s *Sandbox) reloadLocked() {
 	l, old := &s.live, s.gate.Policy()
 	now := stampsOf(old)
 	edited, earlier := !maps.Equal(now, l.tried), l.failure
-	next, restart, err := s.loadAgain(old, now)
+	next, restart, err := s.loadAgain(old)
 	if l.tried, l.failure = now, err; err != nil {
 		if edited || earlier == nil || earlier.Error() != err.Error() {
 			s.tellReload("the last good policy stays: "+oneLine(err), true)
@@ -123,14 +124,18 @@ func (s *Sandbox) reloadLocked() {
 }
 
 // loadAgain returns the policy to go on with, and the changed keys that it leaves as they were.
-func (s *Sandbox) loadAgain(old *policy.Policy, now stamps) (next *policy.Policy, restart []string, err error) {
+func (s *Sandbox) loadAgain(old *policy.Policy) (next *policy.Policy, restart []string, err error) {
 	if next, err = policy.Load(s.config.Policy); err != nil {
 		return nil, nil, err
 	}
-	// Without its file the policy would load as the defaults, which have none of its rules.
-	for _, file := range next.Files() {
-		_, was := s.live.good[file]
-		if _, is := now[file]; was && !is && file != s.workspace.Saved() {
+	now := stampsOf(old) // after the load, so that it cannot have read a change that is not seen here
+	unguarded := !s.config.Isolation.hasFuse()
+	for _, file := range slices.Concat(next.Files(), old.Files()) {
+		switch before, after := s.live.good[file], now[file]; {
+		case before == after || file == s.workspace.Saved():
+		case unguarded && s.writable.Holds(file): // the sandbox could have dropped its own rules
+			return nil, nil, fmt.Errorf("with --isolation %s, a change of %s needs a restart", s.config.Isolation, file)
+		case after == stamp{} && slices.Contains(next.Files(), file): // the defaults would have none of its rules
 			return nil, nil, hint.Errorf("put it back, or leave an empty one for the defaults", "%s is gone", file)
 		}
 	}
@@ -138,6 +143,9 @@ func (s *Sandbox) loadAgain(old *policy.Policy, now stamps) (next *policy.Policy
 		return nil, nil, err
 	}
 	restart = old.NeedsRestart(next)
+	if f, g := old.Filesystem, next.Filesystem; unguarded && (f.Workspace != g.Workspace || f.ReadOnly != g.ReadOnly) {
+		restart = append(restart, "the workspace's access")
+	}
 	next, err = old.Live(next)
 	return next, restart, err
 }

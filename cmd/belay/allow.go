@@ -102,7 +102,9 @@ func removeSaved(ws *state.Workspace, words []string) error {
 func allowHost(ws *state.Workspace, host, file, code string) error {
 	// Loading with the host checks its spelling, and shows whether saving it would do any good.
 	p, err := policy.Load(policy.Options{Workspace: ws.Root, File: file, Saved: ws.Saved(), Allow: []string{host}})
-	if err != nil {
+	if all, ok := errors.AsType[policy.Problems](err); ok && all[0].Origin.File == "--allow" {
+		return hint.Errorf(all[0].Hint(), "%q is not a host", host)
+	} else if err != nil {
 		return err
 	}
 	a := policy.Approval{Host: host}

@@ -14,7 +14,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/belay-sandbox/belay/internal/approve"
-	"github.com/belay-sandbox/belay/internal/audit"
 	"github.com/belay-sandbox/belay/internal/hint"
 	"github.com/belay-sandbox/belay/internal/text"
 	"github.com/belay-sandbox/belay/policy"
@@ -110,14 +109,12 @@ func listRequests(asJSON bool) error {
 	}
 	out := json.NewEncoder(os.Stdout)
 	for _, r := range requests {
-		err := out.Encode(struct {
-			ID        string              `json:"id"`
-			Workspace string              `json:"workspace"`
-			Deadline  time.Time           `json:"deadline"`
-			Waiting   int                 `json:"waiting"`
-			Factor    policy.SecondFactor `json:"second_factor"`
-			audit.Event
-		}{r.ID, r.From.Workspace, r.Deadline.UTC(), r.Waiting, r.Factor, r.Event})
+		e := r.Event
+		err := out.Encode(map[string]any{
+			"id": r.ID, "session": r.From.ID, "workspace": r.From.Workspace, "deadline": r.Deadline.UTC(), "waiting": r.Waiting,
+			"second_factor": r.Factor, "step": e.Step, "kind": e.Kind, "op": e.Op, "target": e.Target, "to": e.To,
+			"args": e.Args, "dir": e.Dir, "rule": e.Rule, "reason": e.Reason,
+		})
 		if err != nil {
 			return err
 		}

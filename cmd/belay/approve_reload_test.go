@@ -100,3 +100,12 @@ func TestEveryFileOfThePolicyIsFollowed(t *testing.T) {
 		s.says(reloaded, 3+2*i)
 	}
 }
+
+func TestASandboxThatCanWriteItsPolicyCannotLoosenIt(t *testing.T) {
+	s := attend(t, attendedWorkspace(t, "commands: {rules: [{command: uname, decision: deny}]}", nil), "--isolation", "minimal")
+	s.start(": > belay.yaml").gives("0")
+	s.says("belay.yaml needs a restart", 1)
+	s.start("uname").gives("126 ")
+	s.user(1, "keeps its last good policy", "allow", "a.test")
+	s.start("uname").gives("126 ")
+}

@@ -239,6 +239,24 @@ func TestAQuestionGoesWithItsProgram(t *testing.T) {
 	}
 }
 
+func TestADetachedSandboxAsksAndCanBeStoppedWhileItWaits(t *testing.T) {
+	s := &attended{t: t, dir: attendedWorkspace(t, askToWrite, map[string]string{"go.mod": ""})}
+	mustRun(t, s.dir, "belay", "run", "--detach", "--name", "far")
+	t.Cleanup(func() { _ = exec.Command("belay", "stop", "far").Run() })
+	for _, answer := range [][]string{{"approve"}, {"stop", "far"}} {
+		cmd := exec.Command("belay", "exec", "far", "--", "sh", "-c", "echo x >> go.mod")
+		testenv.Must(t, cmd.Start())
+		s.asks("write go.mod", 1)
+		s.user(0, "", answer...)
+		if err := cmd.Wait(); (err == nil) != (answer[0] == "approve") {
+			t.Errorf("after %s: %v", answer, err)
+		}
+	}
+	if data, _ := os.ReadFile(filepath.Join(s.dir, "go.mod")); string(data) != "x\n" {
+		t.Errorf("go.mod holds %q", data)
+	}
+}
+
 func TestUnattendedRunsGetANo(t *testing.T) {
 	dir := attendedWorkspace(t, askToWrite+"approvals: {timeout: 50ms}", map[string]string{"go.mod": ""})
 	for _, c := range []struct {
@@ -277,19 +295,23 @@ func TestAQuestionNotifiesTheTerminalAndTheDesktop(t *testing.T) {
 	dir := attendedWorkspace(t, askToWrite, map[string]string{"go.mod": ""})
 	bin := testenv.Scratch(t)
 	testenv.Must(t, os.WriteFile(filepath.Join(bin, "notify-send"), []byte("#!/bin/sh\necho \"$@\" > "+bin+"/shown\n"), 0o755))
-	cmd := exec.Command("belay", "run", "--", "touch", "go.mod")
-	cmd.Dir, cmd.Env = dir, append(os.Environ(), "PATH="+bin+":"+os.Getenv("PATH"), "WAYLAND_DISPLAY=none", "TERM=xterm", "VTE_VERSION=")
-	terminal, err := pty.Start(cmd)
-	testenv.Must(t, err)
-	defer terminal.Close()
-	testenv.Eventually(t, "the desktop is told", func() bool {
-		shown, _ := os.ReadFile(filepath.Join(bin, "shown"))
-		return strings.Contains(string(shown), "write go.mod (belay approve ")
-	})
-	mustRun(t, dir, "belay", "approve")
-	shown, _ := io.ReadAll(terminal) // ends with EIO
-	if err := cmd.Wait(); err != nil || !regexp.MustCompile("\x1b]9;belay needs an answer: write go.mod .*\a").Match(shown) {
-		t.Errorf("%v; the terminal got %q", err, shown)
+	for script, fullScreen := range map[string]bool{"touch go.mod": false, "stty raw; touch go.mod": true} {
+		cmd := exec.Command("belay", "run", "--", "sh", "-c", script)
+		cmd.Dir, cmd.Env = dir, append(os.Environ(), "PATH="+bin+":"+os.Getenv("PATH"), "WAYLAND_DISPLAY=none", "TERM=xterm", "VTE_VERSION=")
+		terminal, err := pty.Start(cmd)
+		testenv.Must(t, err)
+		defer terminal.Close()
+		testenv.Eventually(t, "the desktop is told", func() bool {
+			shown, _ := os.ReadFile(filepath.Join(bin, "shown"))
+			return strings.Contains(string(shown), "write go.mod (belay approve ")
+		})
+		testenv.Must(t, os.Remove(filepath.Join(bin, "shown")))
+		mustRun(t, dir, "belay", "approve")
+		shown, _ := io.ReadAll(terminal) // ends with EIO
+		if err := cmd.Wait(); err != nil || !regexp.MustCompile("\x1b]9;belay needs an answer: write go.mod .*\a").Match(shown) ||
+			strings.Contains(string(shown), "waiting for your answer") == fullScreen {
+			t.Errorf("%v; the terminal got %q", err, shown)
+		}
 	}
 }
 
@@ -307,7 +329,7 @@ func TestAllowTakesEffectAtOnceAndCanBeRemoved(t *testing.T) {
 	s.start("curl -fsS " + host).gives("22 ")
 	s.user(1, "is not saved", "allow", "--remove", host)
 	s.user(1, "blocked", "allow", "b.test")
-	s.user(2, "hint:", "allow", "not a host")
+	s.user(2, `belay: "a b" is not a host`, "allow", "a b")
 	s.user(0, "nothing is saved", "allow", "--list")
 }
 

@@ -29,7 +29,9 @@ func newGated(t *testing.T, policy string) gated {
 	return g
 }
 
-func (g gated) setPolicy(policy string) { testenv.Must(g, os.WriteFile(g.policy, []byte(policy), 0o644)) }
+func (g gated) setPolicy(policy string) {
+	testenv.Must(g, os.WriteFile(g.policy, []byte(policy), 0o644))
+}
 
 func (g gated) program(name, content string) {
 	testenv.Write(g, g.dir, map[string]string{name: content})
