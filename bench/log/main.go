@@ -1,11 +1,16 @@
-// Command log measures `belay log` over a session of 100,000 events, and what recording one costs.
+// Command log measures `belay log` over a session of 100,000 events, what recording one costs, and how soon a
+// running session follows its policy file.
 package main
 
 import (
+	"bufio"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/belay-sandbox/belay/bench/internal/measure"
@@ -51,6 +56,37 @@ func main() {
 		measure.Row(name, measure.Ms(times[i]), measure.Ratio(times[i], times[0]))
 	}
 	fmt.Printf("\nRecording an event, with its share of encoding and writing, takes %.1f µs.\n", recording.Seconds()*1e6/entries)
+	delays := reloads(belay, root)
+	fmt.Printf("\nA saved policy is in force after %s (median of %d saves; slowest %s; target: 1 s).\n",
+		measure.Ms(measure.Median(delays)), len(delays), measure.Ms(slices.Max(delays)))
+}
+
+// reloads times saves of belay.yaml until a running session says that it has followed.
+func reloads(belay, root string) []time.Duration {
+	cmd := exec.Command(belay, "run", "-q", "--", "sh", "-c", "echo up >&2; exec cat")
+	cmd.Dir = root
+	stdin, err := cmd.StdinPipe()
+	measure.Check(err)
+	stderr, err := cmd.StderrPipe()
+	measure.Check(err)
+	measure.Check(cmd.Start())
+	said := bufio.NewReader(stderr)
+	await := func(words string) {
+		for line := ""; !strings.Contains(line, words); measure.Check(err) {
+			line, err = said.ReadString('\n')
+		}
+	}
+	await("up")
+	delays := make([]time.Duration, 10)
+	for i := range delays {
+		time.Sleep(time.Duration(i) * 20 * time.Millisecond) // to meet every phase of the session's polling
+		delays[i] = measure.Time(func() {
+			measure.Check(os.WriteFile(filepath.Join(root, "belay.yaml"), fmt.Appendf(nil, "network: {blocked: [h%d.test]}", i), 0o600))
+			await("reloaded")
+		})
+	}
+	measure.Check(errors.Join(stdin.Close(), cmd.Wait()))
+	return delays
 }
 
 // session makes steps of 100 events, none of which folds: 70 files, 20 programs, 7 connections and a denial.
