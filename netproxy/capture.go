@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"os"
 	"syscall"
-	"time"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
@@ -51,8 +50,7 @@ func (p *Proxy) installRules(inside SocketFunc) error {
 	if err != nil {
 		return err
 	}
-	// Closing this socket soon after a change can wait for the kernel's clean-up work.
-	time.AfterFunc(time.Second, func() { _ = socket.Close() })
+	defer socket.Close()
 
 	// The library cannot be given a socket, and a Go program cannot enter another user's network namespace.
 	// Its dial hook hands over the finished batch.

@@ -4,11 +4,14 @@ import (
 	"bufio"
 	"bytes"
 	"crypto/tls"
+	"encoding/pem"
+	"fmt"
 	"io"
 	"math/rand/v2"
 	"net"
 	"net/http"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -53,6 +56,32 @@ func FuzzOpening(f *testing.F) {
 			if got := protocolOf(data[:n]); got != plainHTTP && (got != undecided || n == len(data)) {
 				t.Fatalf("%q is taken for protocol %d", data[:n], got)
 			}
+		}
+	})
+}
+
+// FuzzBundle checks that a bundle yields the certificates that encoding/pem finds in it, and nothing else.
+func FuzzBundle(f *testing.F) {
+	f.Add([]byte("one"), []byte("two"), "\n", "# a comment")
+	f.Add(bytes.Repeat([]byte("x"), 200), []byte("y"), "\r\n", "-----BEGIN CERTIFICATE-----")
+	f.Add([]byte("one"), []byte("two"), " \n", "")
+	f.Fuzz(func(t *testing.T, first, second []byte, newline, between string) {
+		certificatesIn(first)
+		if !slices.Contains([]string{"\n", "\r\n", " \n"}, newline) || strings.Contains(between, "END") {
+			return
+		}
+		key := pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: first})
+		text := fmt.Sprintf("%s%s\n%s%s", encodePEM(rootOf(first)), between, key, encodePEM(rootOf(second)))
+		certs := certificatesIn([]byte(strings.TrimSpace(strings.ReplaceAll(text, "\n", newline))))
+		bundle := encodePEM(certs...)
+		for i, want := range [][]byte{first, second} {
+			var block *pem.Block
+			if block, bundle = pem.Decode(bundle); block == nil || block.Type != "CERTIFICATE" || !bytes.Equal(block.Bytes, want) || !bytes.Equal(certs[i].der(), want) {
+				t.Fatalf("%q gave %v", text, block)
+			}
+		}
+		if len(bundle) > 0 {
+			t.Errorf("%q is left", bundle)
 		}
 	})
 }

@@ -80,7 +80,7 @@ func TestRealServerIsVerified(t *testing.T) {
 	testenv.Must(t, err)
 	theirs := w.caFile
 	w.caFile = filepath.Join(t.TempDir(), "other.pem") // all that the host trusts
-	testenv.Must(t, os.WriteFile(w.caFile, encodePEM([][]byte{stranger.cert.Raw}), 0o600))
+	testenv.Must(t, os.WriteFile(w.caFile, encodePEM(rootOf(stranger.cert.Raw)), 0o600))
 	w.start(text)
 	has(t, fetch(w.client("http", true), "GET", "https://"+server), "502 ", "unknown authority")
 	w.start(text + ", ca_file: " + theirs)

@@ -164,6 +164,8 @@ func bind(socket SocketFunc, typ int, addr netip.AddrPort) (*os.File, error) {
 	if typ == unix.SOCK_STREAM {
 		// On a datagram socket this would let the sandbox bind the same port.
 		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
+		// Loopback has no congestion, and a default such as BBR would pace every segment with a timer.
+		_ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")
 	}
 	if err = unix.Bind(fd, sockaddr); err == nil && typ == unix.SOCK_STREAM {
 		err = unix.Listen(fd, maxClients)

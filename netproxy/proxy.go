@@ -63,7 +63,7 @@ type Proxy struct {
 	upstream    upstream
 	credentials []credential
 	authority   *authority // nil unless the policy had a host to inspect at the start
-	caFile      [][]byte
+	caFile      []root
 	roots       func() *x509.CertPool
 	llm         *llm.Proxy
 	rate        bucket

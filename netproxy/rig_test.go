@@ -52,7 +52,7 @@ func newWorld(t *testing.T) *world {
 	var err error
 	w.ca, err = newAuthority()
 	testenv.Must(t, err)
-	testenv.Must(t, os.WriteFile(w.caFile, encodePEM([][]byte{w.ca.cert.Raw}), 0o600))
+	testenv.Must(t, os.WriteFile(w.caFile, encodePEM(rootOf(w.ca.cert.Raw)), 0o600))
 	conn, err := net.ListenPacket("udp", "127.0.0.1:0")
 	testenv.Must(t, err)
 	t.Cleanup(func() { conn.Close() })

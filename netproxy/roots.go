@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"crypto/sha1"
 	"crypto/x509"
+	"encoding/base64"
 	"encoding/binary"
 	"encoding/pem"
 	"fmt"
@@ -34,7 +35,7 @@ func systemBundles() []string {
 }
 
 // readCAFile returns the certificates in network.ca_file.
-func readCAFile(path string, config Config) ([][]byte, error) {
+func readCAFile(path string, config Config) ([]root, error) {
 	if path == "" {
 		return nil, nil
 	}
@@ -61,18 +62,44 @@ func (c Config) readHostFile(path string) ([]byte, error) {
 	return nil, hint.Errorf("move it out of the workspace and any writable mount", "%s is in a place that a sandbox can write", path)
 }
 
+const (
+	beginCertificate = "-----BEGIN CERTIFICATE-----"
+	endCertificate   = "-----END CERTIFICATE-----"
+)
+
+// A root is a certificate as the base64 text between its PEM markers. The system's bundle is read at the start
+// of most sessions, and a round trip through encoding/pem would add milliseconds to each.
+type root []byte
+
+func rootOf(der []byte) root {
+	return certificatesIn(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}))[0]
+}
+
+// der returns nil if the text is damaged.
+func (r root) der() []byte {
+	der, err := base64.StdEncoding.AppendDecode(nil, r)
+	if err != nil {
+		der, err = base64.StdEncoding.AppendDecode(nil, bytes.Join(bytes.Fields(r), nil))
+	}
+	if err != nil {
+		return nil
+	}
+	return der
+}
+
 // certificatesIn leaves out everything else, such as a key kept in the same file.
-func certificatesIn(data []byte) (certs [][]byte) {
-	for block, rest := pem.Decode(data); block != nil; block, rest = pem.Decode(rest) {
-		if block.Type == "CERTIFICATE" {
-			certs = append(certs, block.Bytes)
+func certificatesIn(data []byte) (certs []root) {
+	for len(data) > 0 {
+		_, data, _ = bytes.Cut(data, []byte(beginCertificate))
+		if n := bytes.IndexByte(data, '-'); n >= 0 && bytes.HasPrefix(data[n:], []byte(endCertificate)) {
+			certs, data = append(certs, data[:n]), data[n:]
 		}
 	}
 	return certs
 }
 
 // hostRoots returns the certificates that programs on the host trust, and those of network.ca_file.
-func (p *Proxy) hostRoots() (system, added [][]byte) {
+func (p *Proxy) hostRoots() (system, added []root) {
 	extra, _ := p.config.readHostFile(p.config.getenv("NODE_EXTRA_CA_CERTS"))
 	added = append(certificatesIn(extra), p.caFile...)
 	for _, path := range append([]string{p.config.getenv("SSL_CERT_FILE")}, systemBundles()...) {
@@ -86,8 +113,8 @@ func (p *Proxy) hostRoots() (system, added [][]byte) {
 // rootPool is for checking real servers. The session's CA is not in it.
 func (p *Proxy) rootPool() *x509.CertPool {
 	pool := x509.NewCertPool()
-	for _, der := range slices.Concat(p.hostRoots()) {
-		if cert, err := x509.ParseCertificate(der); err == nil {
+	for _, c := range slices.Concat(p.hostRoots()) {
+		if cert, err := x509.ParseCertificate(c.der()); err == nil {
 			pool.AddCert(cert)
 		}
 	}
@@ -101,12 +128,12 @@ func (p *Proxy) Files() map[string][]byte {
 		return nil
 	}
 	system, added := p.hostRoots()
-	added = append(added, p.authority.cert.Raw)
+	added = append(added, rootOf(p.authority.cert.Raw))
 	all := slices.Concat(system, added)
-	bundle := encodePEM(all)
+	bundle := encodePEM(all...)
 	files := map[string][]byte{
 		filepath.Join(p.config.CertDir, bundleFile): bundle,
-		filepath.Join(p.config.CertDir, addedFile):  encodePEM(added),
+		filepath.Join(p.config.CertDir, addedFile):  encodePEM(added...),
 		filepath.Join(p.config.CertDir, javaFile):   encodeJKS(all),
 	}
 	for _, path := range systemBundles() {
@@ -133,24 +160,30 @@ func trustVariables(dir string, env []string) map[string]string {
 	return set
 }
 
-func encodePEM(certs [][]byte) []byte {
-	var out bytes.Buffer
-	for _, der := range certs {
-		_ = pem.Encode(&out, &pem.Block{Type: "CERTIFICATE", Bytes: der})
+func encodePEM(certs ...root) []byte {
+	var parts [][]byte
+	for _, c := range certs {
+		parts = append(parts, []byte(beginCertificate), c, []byte(endCertificate+"\n"))
 	}
-	return out.Bytes()
+	return bytes.Join(parts, nil)
 }
 
 // encodeJKS writes a Java trust store. Of the formats that Java reads, only this one needs no password.
-func encodeJKS(certs [][]byte) []byte {
+func encodeJKS(certs []root) []byte {
 	const magic, version, trustedCertificate = 0xfeedfeed, 2, 2
-	var out []byte
+	out := make([]byte, 0, 1200*len(certs)) // about their size
 	number := func(n uint32) { out = binary.BigEndian.AppendUint32(out, n) }
 	text := func(s string) { out = append(binary.BigEndian.AppendUint16(out, uint16(len(s))), s...) }
 	number(magic)
 	number(version)
-	number(uint32(len(certs)))
-	for i, der := range certs {
+	var ders [][]byte
+	for _, c := range certs {
+		if der := c.der(); der != nil {
+			ders = append(ders, der)
+		}
+	}
+	number(uint32(len(ders)))
+	for i, der := range ders {
 		number(trustedCertificate)
 		text("root" + strconv.Itoa(i))
 		out = binary.BigEndian.AppendUint64(out, 0) // when it was added
