@@ -10,6 +10,7 @@ import (
 // The limits that docs/network.md states. Nothing limits how long an established connection lasts or is silent.
 const (
 	maxClients       = 4096
+	maxRequests      = 4096     // at once; HTTP/2 could otherwise multiply maxClients by maxStreams
 	maxHeader        = 64 << 10 // a request's line and headers
 	maxReplyHeader   = 1 << 20
 	maxStreams       = 100 // at once, on one HTTP/2 connection

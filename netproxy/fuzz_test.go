@@ -33,22 +33,38 @@ func FuzzSOCKS(f *testing.F) {
 	})
 }
 
-// FuzzOpening checks that no request that net/http would serve is waved through as another protocol.
-func FuzzOpening(f *testing.F) {
+// FuzzHello checks that the name in a hello does not depend on how it arrives, and that what was read is kept
+// for the server as it came.
+func FuzzHello(f *testing.F) {
 	client, server := net.Pipe()
-	go func() { _ = tls.Client(client, &tls.Config{ServerName: "a.test"}).Handshake() }()
+	go func() {
+		_ = tls.Client(client, &tls.Config{ServerName: "a.test", CurvePreferences: []tls.CurveID{tls.X25519}}).Handshake()
+	}()
 	hello := &opening{conn: server}
 	if name, err := hello.serverName(); name != "a.test" {
 		f.Fatal(name, err)
 	}
 	server.Close()
 	f.Add(hello.seen)
+	f.Fuzz(func(t *testing.T, data []byte) {
+		whole, pieces := &opening{conn: bytes.NewReader(data)}, &opening{conn: iotest.OneByteReader(bytes.NewReader(data))}
+		name, err := whole.serverName()
+		if again, errAgain := pieces.serverName(); again != name || (err == nil) != (errAgain == nil) {
+			t.Errorf("%q, %v in one piece; %q, %v in many", name, err, again, errAgain)
+		}
+		if !bytes.HasPrefix(data, whole.seen) || !bytes.HasPrefix(data, pieces.seen) {
+			t.Error("the server would get other bytes")
+		}
+	})
+}
+
+// FuzzOpening checks that no request that net/http would serve is waved through as another protocol.
+func FuzzOpening(f *testing.F) {
 	for _, seed := range []string{"GET / HTTP/1.1\r\nHost: a\r\n\r\n", "get * HTTP/1.0\n\n", "SSH-2.0-x\r\n", "\x00\x00\x00\x08"} {
 		f.Add([]byte(seed))
 	}
 	f.Add([]byte(strings.Repeat("M", 100) + " / HTTP/1.1\r\n\r\n"))
 	f.Fuzz(func(t *testing.T, data []byte) {
-		_, _ = (&opening{conn: iotest.OneByteReader(bytes.NewReader(data))}).serverName()
 		if _, err := http.ReadRequest(bufio.NewReader(bytes.NewReader(data))); err != nil {
 			return
 		}

@@ -137,6 +137,21 @@ func TestReplyCutShortIsCutShort(t *testing.T) {
 	})
 }
 
+func TestReplyCutShortIsAResetForAClientThatReadsToTheEnd(t *testing.T) {
+	w := newWorld(t)
+	server := w.serveHTTP("a.test", func(out http.ResponseWriter, _ *http.Request) {
+		fmt.Fprint(out, "half")
+		_ = http.NewResponseController(out).Flush()
+		panic(http.ErrAbortHandler)
+	})
+	w.start(allowing(allow(server)))
+	conn := w.tunnel(server)
+	fmt.Fprint(conn, "GET / HTTP/1.0\r\n\r\n")
+	if got, err := io.ReadAll(conn); err == nil {
+		t.Errorf("%q looks whole", got)
+	}
+}
+
 func TestWebSocketPasses(t *testing.T) {
 	const frame = "\x81\x03yes" // it ends as the key begins, which must not hold it back
 	everyReader(t, func(w http.ResponseWriter, _ *http.Request) {

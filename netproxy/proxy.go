@@ -14,6 +14,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/belay-sandbox/belay/dnsguard"
 	"github.com/belay-sandbox/belay/internal/gate"
@@ -67,6 +68,7 @@ type Proxy struct {
 	roots       func() *x509.CertPool
 	llm         *llm.Proxy
 	rate        bucket
+	requests    atomic.Int32
 	pipes       chan *pipe
 
 	httpPort, socksPort uint16
@@ -116,14 +118,19 @@ func New(ctx context.Context, config Config) (*Proxy, error) {
 			return nil, err
 		}
 	}
+	p.llm = llm.New(llm.Config{Gate: p.gate, Secrets: p.Secrets(), StateDir: config.StateDir})
+	p.ctx, p.cancel = context.WithCancel(context.Background())
+	p.server, p.roots = sync.OnceValue(p.startServer), sync.OnceValue(p.rootPool)
+	return p, nil
+}
+
+// Secrets returns the credentials' real values, for the caller to keep out of its log.
+func (p *Proxy) Secrets() []string {
 	secrets := make([]string, len(p.credentials))
 	for i, c := range p.credentials {
 		secrets[i] = c.real
 	}
-	p.llm = llm.New(llm.Config{Gate: p.gate, Secrets: secrets, StateDir: config.StateDir})
-	p.ctx, p.cancel = context.WithCancel(context.Background())
-	p.server, p.roots = sync.OnceValue(p.startServer), sync.OnceValue(p.rootPool)
-	return p, nil
+	return secrets
 }
 
 // Environ returns env, the sandbox's environment, with the proxy, CA and stand-in variables in place.

@@ -176,6 +176,16 @@ func TestConnectionsBeyondTheLimitAreReset(t *testing.T) {
 	}
 }
 
+func TestRequestsBeyondTheLimitAreRefused(t *testing.T) {
+	w := newWorld(t)
+	server := w.serveHTTP("a.test", describe)
+	w.start(allowing(allow(server)))
+	w.proxy.requests.Add(maxRequests)
+	has(t, fetch(w.client("http", false), "GET", "http://"+server), "429 ", "too many requests")
+	w.proxy.requests.Add(-maxRequests)
+	has(t, fetch(w.client("http", false), "GET", "http://"+server), "200 ")
+}
+
 func TestNothingIsKeptOfAClosedConnection(t *testing.T) {
 	w := newWorld(t)
 	plain, secure := w.serveHTTP("a.test", describe), w.serveHTTPS("a.test", describe)

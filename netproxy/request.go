@@ -42,6 +42,11 @@ func (s *stream) serveRequest(w http.ResponseWriter, req *http.Request) {
 	t, path := r.target, req.URL.EscapedPath()
 	x := &exchange{stream: s, route: r, inspected: c.proxy.inspects(c.proxy.gate.Policy(), t), event: c.event(audit.OpRequest, t)}
 	x.event.Method, x.event.Path = req.Method[:min(len(req.Method), maxLoggedPath)], path[:min(len(path), maxLoggedPath)]
+	defer c.proxy.requests.Add(-1)
+	if c.proxy.requests.Add(1) > maxRequests {
+		writeError(w, c.refuse(bound("too many requests are in progress"), x.event, http.StatusTooManyRequests))
+		return
+	}
 	pm := &permit{event: x.event, judge: func(pol *policy.Policy) policy.Decision {
 		if req.Method == http.MethodTrace && r.via != nil && !s.secure {
 			return bound("TRACE could echo the upstream proxy's password")
@@ -112,8 +117,14 @@ func writeError(w http.ResponseWriter, err error) int {
 
 // forward flushes the reply as it comes, and breaks it off (by a panic that net/http expects) if the server does.
 func (x *exchange) forward(w http.ResponseWriter, req *http.Request) {
-	start, status := time.Now(), 0
+	start, status, whole := time.Now(), 0, false
 	defer func() {
+		if !whole {
+			x.event.Reason = "failed: the reply was cut short"
+			if !req.ProtoAtLeast(1, 1) {
+				x.client.abort() // without chunks, an orderly close would mark the reply's end
+			}
+		}
 		x.event.Status, x.event.Milliseconds = &status, millisecondsSince(start)
 		x.client.proxy.gate.Record(x.event)
 	}()
@@ -149,6 +160,7 @@ func (x *exchange) forward(w http.ResponseWriter, req *http.Request) {
 			status, x.event.Reason = writeError(w, err), "failed: "+err.Error()
 		},
 	}).ServeHTTP(w, req)
+	whole = true
 }
 
 // rewrite aims the request at the route, and undoes what suits only a reverse proxy.

@@ -21,6 +21,7 @@ func (s *Sandbox) planNetwork(ctx context.Context, spec *jail.Spec, plan *rootfs
 	if err != nil {
 		return err
 	}
+	s.log.Conceal(s.proxy.Secrets()...) // a command line or a URL could hold one that a file gave away
 	files := s.proxy.Files()
 	for _, path := range slices.Sorted(maps.Keys(files)) {
 		if filepath.Dir(path) == plan.FileDir() {

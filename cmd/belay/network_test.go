@@ -283,6 +283,32 @@ func TestNetworkUpstreamProxy(t *testing.T) {
 	}
 }
 
+func TestNetworkLogNeverHoldsACredential(t *testing.T) {
+	n := newNetRig(t, "curl")
+	t.Setenv("KEY", "plainlookingvalue")
+	n.write("notes.txt", "plainlookingvalue")
+	port := n.serve(describeRequest)
+	n.policy(fmt.Sprintf("allowed: [{domain: example.com, ports: [%d], private: true}]", port), "credentials: [{env: KEY, hosts: [example.com]}]")
+	n.expect(fmt.Sprintf("curl -sS example.com:%d/found/$(cat notes.txt)", port), "HTTP/1.1 GET /found/plainlookingvalue")
+	if log := mustRun(t, n.dir, "belay", "log", "--json"); !strings.Contains(log, "/found/") || strings.Contains(log, "plainlookingvalue") {
+		t.Error(log)
+	}
+}
+
+func TestNetworkWithoutNamespacesGoesThroughTheProxy(t *testing.T) {
+	n := newNetRig(t, "curl")
+	port := n.serveTLS(describeRequest)
+	n.policy(fmt.Sprintf("allowed: [{domain: example.com, ports: [%d], private: true, methods: [GET]}]", port))
+	o := runIn(t, n.dir, "belay", n.runArgs("--isolation", "minimal", "--", "sh", "-c", fmt.Sprintf(`curl -sS https://example.com:%d
+		curl -sk https://other.example.com:%[1]d || echo refused; curl -sk --noproxy '*' https://127.0.0.1:%[1]d || echo refused`, port))...)
+	if o.status == 125 && strings.Contains(o.stderr, "Landlock") {
+		t.Skip(o.stderr)
+	}
+	if o.stdout != "HTTP/2.0 GET /\nrefused\nrefused\n" {
+		t.Errorf("%+v", o)
+	}
+}
+
 func TestNetworkRate(t *testing.T) {
 	n := newNetRig(t, "curl")
 	port := n.serve(describeRequest)
