@@ -43,6 +43,8 @@ func loadCredentials(ctx context.Context, pol *policy.Policy, config Config) ([]
 		value, err := readCredential(ctx, c, config)
 		value = strings.TrimSpace(value)
 		switch {
+		case c.Fallback && (err != nil || value == ""):
+			config.Gate.Notice(fmt.Sprintf("going without credential %s: the variable is unset, and its file or command gave nothing", c.Env))
 		case err != nil:
 			return nil, fmt.Errorf("credential %s: %w", c.Env, err)
 		case value == "" && c.File == "" && c.Command == nil: // presets list several variables, of which one is set
@@ -59,6 +61,12 @@ func loadCredentials(ctx context.Context, pol *policy.Policy, config Config) ([]
 }
 
 func readCredential(ctx context.Context, c policy.Credential, config Config) (string, error) {
+	if secret := c.Secret(); secret != "" {
+		return secret, nil
+	}
+	if value := config.getenv(c.Env); c.Fallback && value != "" {
+		return value, nil
+	}
 	if c.File != "" {
 		data, err := config.readHostFile(c.File)
 		return string(data), err

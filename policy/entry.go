@@ -31,6 +31,9 @@ func (d *decoder) entry(n *yaml.Node, entry any, k key, seen map[string]*yaml.No
 			e.Access = AccessRO
 		}
 	case *Credential:
+		if secret, ok := d.layer.secrets[e.Env]; ok {
+			e.secret = &secret
+		}
 		if e.Origin = d.at(n); e.File != "" && e.Command != nil {
 			d.fail(seen["command"], "keep one of them", "a credential comes from a file or from a command, not both")
 		}

@@ -262,6 +262,10 @@ func (p *Policy) danger(key string, value any, path string) string {
 	switch {
 	case key == "filesystem.sockets":
 		return cmp.Or(p.pathDanger(path), "whatever listens there acts outside the sandbox")
+	case key == "filesystem.home_copy":
+		return "files from your home can be read"
+	case key == "filesystem.home_logins":
+		return "can read and replace a login that other workspaces use"
 	case key == "filesystem.devices":
 		return "direct access to hardware or a driver"
 	case strings.HasPrefix(key, "filesystem.guards.secrets"):

@@ -94,6 +94,12 @@ func (p *Policy) isSecret(s *subject, e Entry) bool {
 	return lists.secrets.matches(s) && !lists.notSecrets.matches(s) && !lists.thirdParty.matches(s) && !p.secretsExcept.matches(s)
 }
 
+// SecretName reports whether the secrets guard's list has a file of this name, whatever any policy says.
+func SecretName(path string) bool {
+	s, lists := subjectOf(strings.TrimPrefix(path, "/"), false), guardLists()
+	return lists.secrets.matches(&s) && !lists.notSecrets.matches(&s)
+}
+
 func secretRefusal() Decision {
 	return Decision{
 		Deny, secretsRule, "its name is that of a secret",

@@ -58,6 +58,7 @@ type layer struct {
 	root    *yaml.Node
 	extends []*layer
 	loading bool
+	secrets map[string]string // the values of its credentials, by variable
 }
 
 // A loader reads layers, each once.
@@ -338,7 +339,7 @@ func (s *Settings) tidy() {
 	f := &s.Filesystem
 	f.Mounts = unique(f.Mounts, func(m Mount) string { return m.Path })
 	s.Credentials = unique(s.Credentials, func(c Credential) string { return c.Env })
-	for _, list := range []*[]string{&f.Unprotected, &f.Sockets, &f.Devices, &s.LLM.Hosts, &s.LLM.DLP.Detect} {
+	for _, list := range []*[]string{&f.Unprotected, &f.Sockets, &f.Devices, &f.HomeCopy, &f.HomeLogins, &s.LLM.Hosts, &s.LLM.DLP.Detect} {
 		*list = unique(*list, itself)
 	}
 	for _, list := range []*[]uint16{&s.Network.HostPorts, &s.Network.Publish, &s.Network.LoginPorts} {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"embed"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -39,11 +40,13 @@ func PresetTests(name string) ([]Test, error) {
 
 func (l *loader) preset(name string, from Origin, depth int) *layer {
 	name = strings.ToLower(name)
-	return l.once(name, &layer{name: "preset " + name, dir: l.workspace}, from, depth, func() ([]byte, bool) {
+	fresh := &layer{name: "preset " + name, dir: l.workspace}
+	return l.once(name, fresh, from, depth, func() ([]byte, bool) {
 		data, err := presetFiles.ReadFile("presets/" + name + ".yaml")
 		if err != nil {
 			l.fail(from, choose(name, "presets", Presets())+" (in extends, a file is written ./NAME)", "unknown preset %q", name)
 		}
+		fresh.extends = []*layer{l.registries(name)}
 		// Parsing is most of the cost of loading, and a preset's tests are often its larger half.
 		data, _, _ = bytes.Cut(data, []byte("\ntests:"))
 		return data, err == nil
@@ -58,19 +61,57 @@ func (l *loader) presets(names []string) []*layer {
 	return layers
 }
 
-// pick chooses presets by their first lines. "# picked by command: a b" matches the command's base name,
-// and with manifests "# picked by file: a b" matches a file at the workspace root.
+// pick chooses presets by their first lines. "# picked by command: a b" names an agent's programs and packages,
+// and "# picked by file: a b" the manifests at the workspace root, which count only with manifests.
 func pick(workspace string, command []string, manifests bool) []string {
+	program, fetcher := launched(command)
 	present := func(name string) bool { return exists(filepath.Join(workspace, name)) }
-	return slices.DeleteFunc(Presets(), func(name string) bool {
+	var agents, toolchains []string
+	for _, name := range Presets() {
 		data, _ := presetFiles.ReadFile("presets/" + name + ".yaml")
 		first := string(data[:max(0, bytes.IndexByte(data, '\n'))])
-		if names, ok := strings.CutPrefix(first, "# picked by command:"); ok && len(command) > 0 {
-			return !slices.Contains(strings.Fields(names), filepath.Base(command[0]))
+		if names, ok := strings.CutPrefix(first, "# picked by command:"); ok && slices.Contains(strings.Fields(names), program) {
+			agents = append(agents, name)
+		} else if names, ok := strings.CutPrefix(first, "# picked by file:"); ok && manifests && slices.ContainsFunc(strings.Fields(names), present) {
+			toolchains = append(toolchains, name)
 		}
-		names, ok := strings.CutPrefix(first, "# picked by file:")
-		return !ok || !manifests || !slices.ContainsFunc(strings.Fields(names), present)
-	})
+	}
+	if agents != nil && fetcher != "" && !slices.Contains(toolchains, fetcher) {
+		toolchains = append(toolchains, fetcher)
+	}
+	return append(agents, toolchains...)
+}
+
+// Toolchains returns the presets that the manifests in a folder call for.
+func Toolchains(dir string) []string { return pick(dir, nil, true) }
+
+// launched returns the program or package that a command runs, looking through env, npx and their like, and the
+// preset that such a launcher needs to download it.
+func launched(command []string) (program, fetcher string) {
+	for i, word := range command {
+		switch base := filepath.Base(word); {
+		case oneOf(base, "npx", "bunx", "pnpx"),
+			oneOf(base, "npm", "pnpm", "yarn", "bun") && i+1 < len(command) && oneOf(command[i+1], "exec", "dlx", "x"):
+			fetcher = "node"
+		case oneOf(base, "uvx", "pipx"):
+			fetcher = "python"
+		case base == "env", fetcher != "" && oneOf(word, "exec", "dlx", "x", "run"):
+		case i > 0 && (strings.HasPrefix(word, "-") || fetcher == "" && strings.Contains(word, "=")):
+		case word == "agent": // Cursor's, but too common a name to go by
+			path, _ := exec.LookPath(word)
+			path, _ = filepath.EvalSymlinks(path)
+			return filepath.Base(path), ""
+		default:
+			if strings.HasPrefix(word, "@") {
+				base = word
+			}
+			if at := strings.LastIndexByte(base, '@'); at > 0 {
+				base = base[:at]
+			}
+			return base, fetcher
+		}
+	}
+	return "", ""
 }
 
 func exists(path string) bool {

@@ -152,6 +152,9 @@ func (d *decoder) checkText(kind, raw string) (string, error) {
 		s = path.Clean(strings.TrimLeft(s, "/"))
 		return s, need(s != "." && filepath.IsLocal(s) && !strings.ContainsAny(s, "*?") && !slices.Contains(strings.Split(strings.ToLower(s), "/"), ".git"),
 			"name one folder below the workspace root, not a pattern and never .git")
+	case "homepath":
+		s = path.Clean(strings.TrimPrefix(s, "~/"))
+		return s, need(s != "." && s != "~" && filepath.IsLocal(s) && !strings.ContainsAny(s, "*?"), "name one file or folder below the home, such as ~/.claude/skills")
 	case "trashpath":
 		if rest, ok := strings.CutPrefix(s+"/", "/workspace/"); ok {
 			return filepath.Join(cmp.Or(d.workspace, "/workspace"), rest), need(filepath.IsLocal(rest) && path.Clean(rest) != ".", "name a folder of its own, such as /workspace/.trash")

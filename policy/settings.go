@@ -34,18 +34,21 @@ type Settings struct {
 
 // Filesystem is the filesystem section.
 type Filesystem struct {
-	Workspace   Access     `key:"workspace" enum:"none,ro,rw" trust:"order" live:"" doc:"What a path gets when no rule matches; none mounts an empty scratch folder."`
-	ReadOnly    bool       `key:"read_only" trust:"higher" live:"" doc:"Refuse every change to the workspace, whatever the rules say."`
-	MountAt     string     `key:"mount_at" check:"absolute" doc:"Where the workspace appears inside. Default: at its host path."`
-	Rules       []FileRule `key:"rules" live:"" doc:"Permissions by path. The first match wins."`
-	Guards      Guards     `key:"guards" live:"" doc:"Built-in lists that only take permissions away."`
-	SoftDelete  SoftDelete `key:"soft_delete" doc:"The trash, and so undo."`
-	Unprotected []string   `key:"unprotected" check:"folder" doc:"Workspace folders with native speed, and no rules, guards or undo."`
-	Home        Home       `key:"home" doc:"The private $HOME: session, workspace or shared:NAME."`
-	TmpSize     Size       `key:"tmp_size" trust:"lower" doc:"The size of the private /tmp."`
-	Mounts      []Mount    `key:"mounts" doc:"Host paths to show inside, with no rules or undo."`
-	Sockets     []string   `key:"sockets" check:"hostpath" doc:"Unix sockets of the host that can be reached."`
-	Devices     []string   `key:"devices" check:"hostpath" doc:"Devices of the host that can be opened."`
+	Workspace   Access            `key:"workspace" enum:"none,ro,rw" trust:"order" live:"" doc:"What a path gets when no rule matches; none mounts an empty scratch folder."`
+	ReadOnly    bool              `key:"read_only" trust:"higher" live:"" doc:"Refuse every change to the workspace, whatever the rules say."`
+	MountAt     string            `key:"mount_at" check:"absolute" doc:"Where the workspace appears inside. Default: at its host path."`
+	Rules       []FileRule        `key:"rules" live:"" doc:"Permissions by path. The first match wins."`
+	Guards      Guards            `key:"guards" live:"" doc:"Built-in lists that only take permissions away."`
+	SoftDelete  SoftDelete        `key:"soft_delete" doc:"The trash, and so undo."`
+	Unprotected []string          `key:"unprotected" check:"folder" doc:"Workspace folders with native speed, and no rules, guards or undo."`
+	Home        Home              `key:"home" doc:"The private $HOME: session, workspace or shared:NAME."`
+	HomeCopy    []string          `key:"home_copy" check:"homepath" doc:"Files and folders of your home to copy into the private one, without their secrets."`
+	HomeFiles   map[string]string `key:"home_files" check:"homepath" doc:"Files to make in the private home. ${NAME} is the stand-in of a credential."`
+	HomeLogins  []string          `key:"home_logins" check:"homepath" doc:"Files of the private home that are the same in every workspace that names them."`
+	TmpSize     Size              `key:"tmp_size" trust:"lower" doc:"The size of the private /tmp."`
+	Mounts      []Mount           `key:"mounts" doc:"Host paths to show inside, with no rules or undo."`
+	Sockets     []string          `key:"sockets" check:"hostpath" doc:"Unix sockets of the host that can be reached."`
+	Devices     []string          `key:"devices" check:"hostpath" doc:"Devices of the host that can be opened."`
 }
 
 // Access says how the workspace or a mount is exposed.
@@ -192,8 +195,11 @@ type Credential struct {
 	File  string   `key:"file" check:"hostpath" doc:"Read the value from this file."`
 	// Command is a program and its arguments. A single string in the file is
 	// split into words; no shell is involved.
-	Command Argv `key:"command" doc:"Take the value from this command's output."`
-	Origin  Origin
+	Command  Argv `key:"command" doc:"Take the value from this command's output."`
+	Fallback bool `key:"fallback" doc:"Use file or command only if the host's variable is unset, and go without if that fails too."`
+	Origin   Origin
+
+	secret *string // a pointer, so that printing a Credential does not print it
 }
 
 // LLM is the llm section.

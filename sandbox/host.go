@@ -94,6 +94,7 @@ func (s *Sandbox) planHost(p *policy.Policy) (*rootfs.Plan, error) {
 	if config.Home, err = s.openHome(p.Filesystem.Home); err != nil {
 		return nil, err
 	}
+	s.home = config.Home
 	if s.config.Isolation == Minimal {
 		if err := checkMinimal(p); err != nil {
 			return nil, err

@@ -74,6 +74,7 @@ type Sandbox struct {
 	workspace *state.Workspace
 	writable  hostexec.Writable // the host folders that commands can change
 	mountAt   string            // the workspace's path inside
+	home      string            // the private home, on the host
 	env       []string
 
 	gate     *gate.Gate
@@ -200,6 +201,7 @@ func (s *Sandbox) plan(ctx context.Context, p *policy.Policy) (jail.Spec, error)
 	spec.Mounts = slices.Concat(plan.Mounts, covers, workspace, s.commands.Mounts())
 	s.planLimits(&spec)
 	s.env = s.proxy.Environ(environment(p, plan.Env, s.id))
+	s.furnishHome(p)
 	return spec, nil
 }
 

@@ -86,7 +86,7 @@ func policyCommands(g *globals) []*cobra.Command {
 	return []*cobra.Command{
 		group(cmd, v.checkCommand(), v.showCommand(), v.explainCommand(), v.testCommand(), schemaCommand(),
 			policySuggestCommand(g), policyImportCommand(g)),
-		v.trustCommand(),
+		v.trustCommand(), initCommand(g),
 	}
 }
 
