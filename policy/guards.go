@@ -28,7 +28,7 @@ const (
 		.husky .githooks .pre-commit-config.yaml {,.}lefthook*.{yml,yaml,toml,json} .lintstagedrc*
 		.vscode/{tasks,settings,launch,mcp}.json *.code-workspace .idea .run/*.xml .zed .devcontainer{,.json}
 		.nvim.lua .nvimrc .exrc .dir-locals.el
-		.mcp.json .claude/{settings.json,settings.local.json,hooks,commands,agents,skills} .codex .gemini
+		.mcp.json .claude/{settings.json,settings.local.json,hooks,commands,agents,skills} .codex/* .gemini
 		opencode.json{,c} .opencode .cursor/{cli,mcp,hooks}.json .aider.conf.yml
 		.github/{hooks,mcp.json,copilot/settings*.json}
 		.bashrc .bash_{profile,login,logout} .profile .z{shrc,shenv,profile,login} .gitconfig .ripgreprc .ssh
