@@ -13,7 +13,8 @@ import (
 func (s *attended) edit(policy, says string) {
 	s.t.Helper()
 	before := len(s.said())
-	testenv.Write(s.t, s.dir, map[string]string{"belay.yaml": policy})
+	testenv.Write(s.t, s.dir, map[string]string{"saving": policy})
+	testenv.Must(s.t, os.Rename(filepath.Join(s.dir, "saving"), filepath.Join(s.dir, "belay.yaml")))
 	s.saysSince(before, says)
 }
 
