@@ -40,6 +40,9 @@ const (
 	spinTime   = 40 * time.Microsecond
 	maxBackoff = 128 // requests to go without spinning, when it has not been paying
 
+	// A goroutine that runs for 10 ms is preempted, after which Go's monitor thread wakes every 20 µs for a while.
+	yieldEvery = 32
+
 	stallTime = time.Millisecond
 	restTime  = time.Second
 )
@@ -106,7 +109,7 @@ func (d *device) work(request, reply []byte) bool {
 		} else if err != nil {
 			return false
 		}
-		d.taken.Add(1)
+		taken := d.taken.Add(1)
 		if !d.watching.Swap(true) {
 			d.users.Add(1)
 			go d.watch()
@@ -117,6 +120,9 @@ func (d *device) work(request, reply []byte) bool {
 		in[0] = request[:size]
 		if size, _ = d.protocol.HandleRequest(in, out); size > 0 {
 			_, _ = unix.Write(d.fd, reply[:size]) // fails if the kernel has given up on the request
+		}
+		if taken%yieldEvery == 0 {
+			runtime.Gosched()
 		}
 	}
 	return true

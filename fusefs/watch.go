@@ -5,7 +5,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"maps"
-	"os"
 	"slices"
 	"sync"
 	"time"
@@ -18,8 +17,8 @@ import (
 type watcher struct {
 	fs      *fileSystem
 	mark    markFunc
-	group   *os.File // nil without fanotify
-	groupFD int
+	group   int // -1 without fanotify
+	stop    int // an eventfd that ends the wait for events
 	touches chan string
 
 	// Guarded by fileSystem.mu.
@@ -27,8 +26,9 @@ type watcher struct {
 	devices map[uint64]string
 	polled  map[*node]struct{}
 
+	waiting sync.Mutex // held while the kernel has the group in a poll
 	reading sync.Mutex // held from reading events until they have taken effect
-	buf     []byte
+	buf     []byte     // nil once closed, which takes both locks
 }
 
 // A markFunc puts a folder under the watch of a fanotify group.
@@ -49,19 +49,24 @@ func markFolder(group, folder int) error {
 
 func newWatcher(f *fileSystem, mark markFunc) *watcher {
 	w := &watcher{
-		fs: f, mark: mark, touches: make(chan string, 1024),
+		fs: f, mark: mark, group: -1, touches: make(chan string, 1024),
 		folders: map[string]*node{}, devices: map[uint64]string{}, polled: map[*node]struct{}{},
 	}
 	fd, err := unix.FanotifyInit(unix.FAN_CLASS_NOTIF|unix.FAN_REPORT_DFID_NAME|unix.FAN_CLOEXEC|unix.FAN_NONBLOCK, unix.O_RDONLY)
-	if err == nil {
-		w.group, w.groupFD, w.buf = os.NewFile(uintptr(fd), "fanotify"), fd, make([]byte, 32<<10)
-		w.watch(f.root, f.root.folder.descriptor.fd)
+	if err != nil {
+		return w
 	}
+	if w.stop, err = unix.Eventfd(0, unix.EFD_CLOEXEC); err != nil {
+		unix.Close(fd)
+		return w
+	}
+	w.group, w.buf = fd, make([]byte, 32<<10)
+	w.watch(f.root, f.root.folder.descriptor.fd)
 	return w
 }
 
 func (w *watcher) start() {
-	if w.group != nil {
+	if w.group >= 0 {
 		go w.listen()
 	}
 	if w.fs.Touch != nil {
@@ -79,7 +84,7 @@ func (w *watcher) watch(n *node, fd int) {
 	path, _ := f.folderPath(n)
 	f.mu.Unlock()
 	// What happens in a pinned folder bypasses the mount, and must not be touched as if the host had done it.
-	if watched || slices.Contains(f.reserved.pinned, f.public(path)) || w.group == nil {
+	if watched || slices.Contains(f.reserved.pinned, f.public(path)) || w.group < 0 {
 		return
 	}
 	if !seen {
@@ -87,7 +92,7 @@ func (w *watcher) watch(n *node, fd int) {
 	}
 	key := ""
 	if filesystem != "" {
-		if handle, err := fileHandle(fd); err == nil && w.mark(w.groupFD, fd) == nil {
+		if handle, err := fileHandle(fd); err == nil && w.mark(w.group, fd) == nil {
 			key = filesystem + handle
 		}
 	}
@@ -133,24 +138,33 @@ func fileHandle(fd int) (string, error) {
 	return string(append(binary.NativeEndian.AppendUint32(nil, uint32(handle.Type())), handle.Bytes()...)), nil
 }
 
+// listen does not use Go's poller, which would be woken by every event, also during batchDelay.
 func (w *watcher) listen() {
-	conn, err := w.group.SyscallConn()
-	for err == nil {
-		err = conn.Read(func(uintptr) bool { return w.catchUp() })
+	for w.wait() {
+		w.catchUp()
 		time.Sleep(batchDelay)
 	}
 }
 
-// catchUp acts on the events that are waiting, and reports whether there were any.
-func (w *watcher) catchUp() (found bool) {
+func (w *watcher) wait() (open bool) {
+	w.waiting.Lock()
+	defer w.waiting.Unlock()
+	if w.buf != nil {
+		// After an error, reading finds nothing and the wait begins again.
+		_, _ = unix.Poll([]unix.PollFd{{Fd: int32(w.group), Events: unix.POLLIN}, {Fd: int32(w.stop), Events: unix.POLLIN}}, -1)
+	}
+	return w.buf != nil
+}
+
+// catchUp acts on the events that are waiting.
+func (w *watcher) catchUp() {
 	w.reading.Lock()
 	defer w.reading.Unlock()
 	for w.buf != nil {
-		size, _ := unix.Read(w.groupFD, w.buf)
+		size, _ := unix.Read(w.group, w.buf)
 		if size <= 0 {
 			break
 		}
-		found = true
 		for _, e := range parseEvents(w.buf[:size]) {
 			w.apply(e)
 		}
@@ -158,7 +172,6 @@ func (w *watcher) catchUp() (found bool) {
 			break
 		}
 	}
-	return found
 }
 
 type event struct {
@@ -291,17 +304,22 @@ func (w *watcher) poll() {
 // for up to 25 ms, even a process that is exiting. So that reference is left in flight on a socket that only
 // itself keeps alive, for the kernel's own garbage collector to drop.
 func (w *watcher) close() {
-	if w.group == nil {
+	if w.group < 0 {
 		return
 	}
+	_, _ = unix.Write(w.stop, binary.NativeEndian.AppendUint64(nil, 1)) // fails only when its count is full
+	w.waiting.Lock()
+	w.reading.Lock()
+	w.buf = nil
+	w.reading.Unlock()
+	w.waiting.Unlock()
+	unix.Close(w.stop)
+
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err == nil {
 		defer unix.Close(pair[0])
 		defer unix.Close(pair[1])
-		_ = unix.Sendmsg(pair[0], []byte{0}, unix.UnixRights(w.groupFD, pair[1]), nil, 0) // failing only costs the time
+		_ = unix.Sendmsg(pair[0], []byte{0}, unix.UnixRights(w.group, pair[1]), nil, 0) // failing only costs the time
 	}
-	w.reading.Lock()
-	w.buf = nil
-	w.reading.Unlock()
-	w.group.Close()
+	unix.Close(w.group)
 }
