@@ -130,7 +130,7 @@ func (s *Sandbox) bindWorkspace(p *policy.Policy, git gitFolder) ([]jail.Mount, 
 		mounts[0].Kind = jail.ReadOnly
 	}
 	if git.outside(root) {
-		mounts = append(mounts, jail.Mount{Kind: mounts[0].Kind, Source: git.path, Target: git.target})
+		mounts = append(mounts, git.bind(mounts[0].Kind)...)
 	}
 	if hostexec.Within(s.stateDir, root) {
 		return nil, hint.Errorf("set XDG_STATE_HOME to a folder outside it", "only the full sandbox can hide belay's state, which is in the workspace")
@@ -142,11 +142,6 @@ func (s *Sandbox) bindWorkspace(p *policy.Policy, git gitFolder) ([]jail.Mount, 
 	for _, file := range slices.Compact(slices.Sorted(slices.Values(append(p.Files(), root+"/belay.yaml")))) {
 		if info, err := os.Lstat(file); err == nil && info.Mode().IsRegular() && hostexec.Within(file, root) {
 			mounts = append(mounts, jail.Mount{Kind: jail.ReadOnly, Source: file, Target: s.mountAt + strings.TrimPrefix(file, root)})
-		}
-	}
-	for _, file := range git.frozen(root) {
-		if info, err := os.Lstat(file); err == nil && info.Mode().IsRegular() && realPath(file) == file {
-			mounts = append(mounts, jail.Mount{Kind: jail.ReadOnly, Source: file, Target: git.target + strings.TrimPrefix(file, git.path)})
 		}
 	}
 	return append(mounts, s.standIns(git, p)...), nil

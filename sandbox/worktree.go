@@ -88,6 +88,21 @@ func (g gitFolder) frozen(root string) (files []string) {
 	return files
 }
 
+// bind shows the folder without FUSE, where single files cannot be frozen. A linked worktree then gets only what a
+// commit of its own needs as kind, and the rest read-only.
+func (g gitFolder) bind(kind jail.Kind) []jail.Mount {
+	if g.own == g.path {
+		return []jail.Mount{{Kind: kind, Source: g.path, Target: g.target}}
+	}
+	mounts := []jail.Mount{{Kind: jail.ReadOnly, Source: g.path, Target: g.target}}
+	for _, part := range []string{"/objects", "/refs", "/reftable", "/logs", "/lfs", strings.TrimPrefix(g.own, g.path)} {
+		if info, err := os.Lstat(g.path + part); err == nil && info.IsDir() {
+			mounts = append(mounts, jail.Mount{Kind: kind, Source: g.path + part, Target: g.target + part})
+		}
+	}
+	return mounts
+}
+
 // isElsewhere reports whether a linked worktree really exists, outside the workspace.
 func isElsewhere(folder, root string) bool {
 	file := worktreeFile(folder)
