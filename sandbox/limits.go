@@ -1,9 +1,9 @@
 package sandbox
 
 import (
-	"io/fs"
 	"os"
 	"strconv"
+	"sync"
 	"time"
 
 	"github.com/belay-sandbox/belay/internal/audit"
@@ -13,11 +13,24 @@ import (
 	"github.com/belay-sandbox/belay/policy"
 )
 
+// hits remembers the limits that were run into.
+type hits struct {
+	sync.Mutex
+	told      map[string]time.Time // when the user last heard of each
+	refusal   error                // the latest that made something fail
+	refusedAt time.Time
+}
+
 func (s *Sandbox) openLimits(p *policy.Policy) (err error) {
+	s.hits.told = map[string]time.Time{}
 	l := p.Limits
+	// Init may share both, and would crash before it could say why.
+	if l.Pids > 0 && l.Pids < 16 || l.Memory > 0 && l.Memory < 16<<20 {
+		return hint.Errorf("set limits.pids to at least 16, and limits.memory to at least 16MiB", "the limits leave no room for the sandbox's own first process")
+	}
 	s.limits, err = limits.Open(limits.Config{
 		Memory: int64(l.Memory), CPU: l.CPU, Pids: int64(l.Pids), IORead: int64(l.IORead), IOWrite: int64(l.IOWrite),
-		DefaultPids: policy.DefaultPids,
+		DefaultPids: policy.DefaultPids, Shared: s.config.Isolation == Minimal,
 	})
 	if err != nil {
 		return err
@@ -30,34 +43,54 @@ func (s *Sandbox) openLimits(p *policy.Policy) (err error) {
 }
 
 func (s *Sandbox) planLimits(spec *jail.Spec) {
-	if s.config.Isolation != Minimal { // with no user namespace it would count all of the user's processes
-		spec.Processes = s.limits.Rlimit()
-	}
+	spec.Processes = s.limits.Rlimit()
 	for _, tasks := range s.limits.Tasks() {
 		spec.Tasks = append(spec.Tasks, int(tasks.Fd()))
 	}
 }
 
-// reportLimits logs the limits run into since the last call, and returns one that made something fail.
-func (s *Sandbox) reportLimits() (refused error) {
-	var proc fs.FS
-	if s.config.Isolation != Minimal {
-		proc = os.DirFS("/proc/self/fd/" + strconv.Itoa(s.jail.Proc()))
+// watchLimits reports the limits that a long command runs into while it goes on.
+func (s *Sandbox) watchLimits() {
+	look := time.NewTicker(time.Second)
+	defer look.Stop()
+	for {
+		select {
+		case <-s.Done():
+			return
+		case <-look.C:
+			_ = s.reportLimits(time.Time{})
+		}
 	}
+}
+
+// reportLimits logs the limits run into since the last call, and tells the user. A caller that has a failure to
+// explain passes when the failed thing began, and gets any limit that refused something since then.
+func (s *Sandbox) reportLimits(began time.Time) error {
+	proc := os.DirFS("/proc/self/fd/" + strconv.Itoa(s.jail.Proc()))
+	h, explaining := &s.hits, !began.IsZero()
+	h.Lock()
+	defer h.Unlock()
 	for _, hit := range s.limits.Hits(proc) {
-		e := Event{Kind: audit.Session, Op: "limit", Target: "limits." + hit.Key, Reason: hit.String()}
+		e := Event{Kind: audit.Session, Op: audit.OpLimit, Target: "limits." + hit.Key, Reason: hit.String()}
 		if hit.Refused {
 			e.Decision, e.Hint = audit.Deny, "raise limits."+hit.Key
-			refused = hint.Errorf(e.Hint, "%s", hit)
+			h.refusal, h.refusedAt = hint.Errorf(e.Hint, "%s", hit), time.Now()
 		}
 		s.record(e)
+		if (!explaining || !hit.Refused) && time.Since(h.told[hit.Key]) > time.Minute && !s.fullScreen() {
+			h.told[hit.Key] = time.Now()
+			s.notice(hit.String())
+		}
 	}
-	return refused
+	if explaining && h.refusedAt.After(began) {
+		return h.refusal
+	}
+	return nil
 }
 
 // recordEnd logs what the session consumed, and why it ended if that was not by Close.
 func (s *Sandbox) recordEnd() {
-	_ = s.reportLimits() // there is no command left to blame
+	_ = s.reportLimits(time.Time{}) // there is no command left to blame
 	used := s.limits.Usage(s.jail.Usage())
 	e := Event{
 		Kind: audit.Session, Op: audit.OpEnd, Milliseconds: milliseconds(time.Since(s.began)),

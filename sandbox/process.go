@@ -10,7 +10,9 @@ import (
 	"slices"
 	"sync/atomic"
 	"syscall"
+	"time"
 
+	"github.com/belay-sandbox/belay/internal/audit"
 	"github.com/belay-sandbox/belay/internal/hint"
 	"github.com/belay-sandbox/belay/internal/jail"
 	"github.com/belay-sandbox/belay/internal/stdio"
@@ -54,6 +56,7 @@ type Process struct {
 	sandbox *Sandbox
 	process *jail.Process
 	streams *stdio.Streams
+	began   time.Time
 	done    chan struct{}
 	status  int
 	err     error
@@ -108,7 +111,7 @@ func (s *Sandbox) Spawn(ctx context.Context, c Cmd) (*Process, error) {
 		return nil, err
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
-	p := &Process{sandbox: s, done: make(chan struct{})}
+	p := &Process{sandbox: s, began: time.Now(), done: make(chan struct{})}
 	starting, callOff := context.WithCancel(ctx)
 	defer callOff()
 	started := make(chan struct{})
@@ -116,6 +119,9 @@ func (s *Sandbox) Spawn(ctx context.Context, c Cmd) (*Process, error) {
 	exited, err := p.start(starting, c, s.outputMeter(cancel))
 	if err != nil {
 		cancel(nil)
+		if hit := s.reportLimits(p.began); hit != nil {
+			err = errors.Join(hit, err)
+		}
 		s.life.leave()
 		return nil, err
 	}
@@ -197,19 +203,20 @@ func (p *Process) follow(ctx context.Context, suspend func()) {
 // conclude finds out whether something other than the command ended it.
 func (p *Process) conclude(ctx context.Context) {
 	s := p.sandbox
-	hit := s.reportLimits()
 	switch ended := s.Err(); {
 	case errors.Is(ended, ErrTimeout):
 		p.status, p.err = statusTimeout, ended
 	case errors.Is(context.Cause(ctx), errOutput):
 		p.status, p.err = 128+int(syscall.SIGKILL), context.Cause(ctx) // even if it ended first: output was lost
+		s.record(Event{Kind: audit.Session, Op: audit.OpLimit, Target: "limits.output", Decision: audit.Deny, Reason: p.err.Error()})
 	case p.status == 0:
+		_ = s.reportLimits(time.Time{})
 	case ended != nil:
-		p.err = ended
+		p.err = errors.Join(s.reportLimits(p.began), ended) // the kernel may have picked init to kill
 	case ctx.Err() != nil:
 		p.err = context.Cause(ctx)
 	default:
-		p.err = hit
+		p.err = s.reportLimits(p.began)
 	}
 }
 

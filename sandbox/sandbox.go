@@ -81,6 +81,7 @@ type Sandbox struct {
 	log      *audit.Log
 	control  *control.Server
 	limits   *limits.Group
+	hits     hits
 	jail     *jail.Jail
 	commands *shim.Commands
 	proxy    *netproxy.Proxy
@@ -144,6 +145,7 @@ func (s *Sandbox) start(ctx context.Context) error {
 	s.record(Event{Kind: audit.Session, Op: audit.OpStart, Target: text.Command(s.config.Policy.Command), Args: s.config.Policy.Command, Dir: s.workspace.Root})
 	s.life.started = true
 	s.life.watchers.Go(s.watchLife)
+	s.life.watchers.Go(s.watchLimits)
 	s.life.watchers.Go(s.watchPolicy)
 	return context.Cause(ctx)
 }

@@ -2,6 +2,7 @@ package audit
 
 import (
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -53,7 +54,7 @@ func (e *Event) Describe() string {
 	}
 	line := e.What()
 	switch {
-	case e.Kind == Session && e.Op == OpReload:
+	case e.Kind == Session && (e.Op == OpReload || e.Op == OpLimit):
 		return text.Safe(e.Reason)
 	case e.Kind == Approval, e.Kind == Exec && e.Decision != Deny: // Label and the reason stand for the op
 		line = text.Safe(e.Target)
@@ -165,6 +166,11 @@ func (t *Tally) summary(session string, undo bool) string {
 		rows = append(rows, Row{"network", count(len(t.hosts), "host") + ": " + all.String()})
 	}
 	rows = t.deniedRows(t.modelRows(rows, few), few)
+	for _, e := range t.notes {
+		if row := (Row{"limit", e.Describe()}); e.Op == OpLimit && !slices.Contains(rows, row) {
+			rows = append(rows, row)
+		}
+	}
 	if t.end != nil && t.end.usage() != "" {
 		rows = append(rows, Row{"used", t.end.usage()})
 	}

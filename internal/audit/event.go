@@ -33,6 +33,7 @@ const (
 	OpStart   = "start"   // session
 	OpEnd     = "end"     // session; exec: a step's own command has ended
 	OpReload  = "reload"  // session: the policy changed, or could not
+	OpLimit   = "limit"   // session: a limit was reached
 	OpDropped = "dropped" // session: the log was full
 
 	OpStep  = "step"  // exec: a step begins with this command

@@ -23,6 +23,8 @@ type Config struct {
 
 	// DefaultPids applies when Pids is zero, but only where it is cheap to have, and is never an error.
 	DefaultPids int64
+	// Shared says that the sandbox has no user namespace, so an rlimit would count all of the user's processes.
+	Shared bool
 }
 
 // Group is the limits of one sandbox. Its first process has to take up Cgroup, Tasks and Rlimit.
@@ -72,7 +74,7 @@ func pidsLimit(n int64) limit {
 // On cgroup v2 it may move the calling process to another cgroup: see claim.
 func Open(c Config) (*Group, error) {
 	g := &Group{config: c, read: pacer{rate: c.IORead}, write: pacer{rate: c.IOWrite}}
-	asked, rlimitHolds := c.asked(), !realRoot()
+	asked, rlimitHolds := c.asked(), !c.Shared && !realRoot()
 	if len(asked) == 0 && rlimitHolds {
 		g.rlimit = uint64(c.DefaultPids)
 		return g, nil
