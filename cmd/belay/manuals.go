@@ -15,7 +15,6 @@ import (
 // given, and does nothing else. That keeps the generator out of the binary that ships.
 func init() {
 	root, share := rootCommand(), os.Args[1]
-	root.InitDefaultCompletionCmd()
 	root.DisableAutoGenTag = true
 	header := &doc.GenManHeader{Section: "1", Source: "belay " + version, Manual: "belay manual"}
 	err := errors.Join(

@@ -63,7 +63,22 @@ func rootCommand() *cobra.Command {
 	root.AddCommand(watchCommands(g)...)
 	root.AddCommand(doctorCommands(g)...)
 	root.AddCommand(versionCommand())
+	addCompletion(root)
 	return root
+}
+
+// addCompletion adds cobra's own command, which comes without examples.
+func addCompletion(root *cobra.Command) {
+	root.InitDefaultCompletionCmd()
+	cmd, _, _ := root.Find([]string{"completion"})
+	examples := map[string]string{
+		"bash": "  source <(belay completion bash)", "zsh": "  source <(belay completion zsh)",
+		"fish": "  belay completion fish | source", "powershell": "  belay completion powershell | Invoke-Expression",
+	}
+	cmd.Example = examples["bash"]
+	for _, shell := range cmd.Commands() {
+		shell.Example = examples[shell.Name()]
+	}
 }
 
 func flagError(cmd *cobra.Command, err error) error {
