@@ -26,20 +26,21 @@ var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
 // relay copies both ways until both are finished, passing on a half-close as one and a reset as one. The
 // client's side waits for screen. If that returns errTakenOver, relay stops with both ends open and says so.
 func (c *client) relay(l *link, screen func() error) (takenOver bool) {
-	down := make(chan error, 1)
+	down := make(chan bool, 1) // whether it was stopped by the deadline below
 	go func() {
 		err := c.proxy.pump(c.conn, l.Conn, &l.received)
-		if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
+		stopped := errors.Is(err, os.ErrDeadlineExceeded)
+		if err != nil && !stopped {
 			c.abort()
 		}
-		down <- err
+		down <- stopped
 	}()
 	err := screen()
 	if errors.Is(err, errTakenOver) {
 		_ = l.SetReadDeadline(time.Unix(1, 0))
-		err = <-down
+		takenOver = <-down // else the server has hung up, and the client was told
 		_ = l.SetReadDeadline(time.Time{})
-		return errors.Is(err, os.ErrDeadlineExceeded) // else the server has hung up, and the client was told
+		return takenOver
 	}
 	if err == nil {
 		err = c.proxy.pump(l.Conn, c.conn, &l.sent)
