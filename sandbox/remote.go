@@ -12,22 +12,25 @@ import (
 	"github.com/belay-sandbox/belay/internal/wire"
 )
 
-// listen registers the session, and serves the user's other belay commands.
-func (s *Sandbox) listen() (err error) {
+// register claims the session's name.
+func (s *Sandbox) register() (err error) {
 	s.control, err = control.Listen(control.Session{
 		ID: s.id, Name: s.config.Name, Workspace: s.workspace.Root, PID: os.Getpid(), Command: s.config.Policy.Command, Started: s.began,
 	})
-	if err != nil {
-		return err
+	if err == nil {
+		s.later(s.control.Close)
 	}
-	s.later(s.control.Close)
+	return err
+}
+
+// serveControl answers the user's other belay commands.
+func (s *Sandbox) serveControl() {
 	s.broker.Serve(s.control, s.reload)
 	s.control.Handle(control.OpExec, s.serveExec)
 	s.control.Handle(control.OpStop, func(*wire.Conn) {
 		s.life.end(fmt.Errorf("%w: stopped by `belay stop`", ErrClosed))
 		_ = s.Close() // whoever started the sandbox gets the error too
 	})
-	return nil
 }
 
 func (s *Sandbox) serveExec(conn *wire.Conn) {

@@ -136,10 +136,10 @@ func (s *Sandbox) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := s.build(spec); err != nil {
+	if err := s.register(); err != nil {
 		return err
 	}
-	if err := s.listen(); err != nil {
+	if err := s.build(spec); err != nil {
 		return err
 	}
 	s.record(Event{Kind: audit.Session, Op: audit.OpStart, Target: text.Command(s.config.Policy.Command), Args: s.config.Policy.Command, Dir: s.workspace.Root})
@@ -147,6 +147,7 @@ func (s *Sandbox) start(ctx context.Context) error {
 	s.life.watchers.Go(s.watchLife)
 	s.life.watchers.Go(s.watchLimits)
 	s.life.watchers.Go(s.watchPolicy)
+	s.serveControl()
 	return context.Cause(ctx)
 }
 

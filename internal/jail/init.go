@@ -54,8 +54,7 @@ func serve(shared bool) error {
 	if err != nil {
 		return err
 	}
-	// Not dumpable: no command may read this process's memory or take its descriptors.
-	err = errors.Join(unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0), unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0),
+	err = errors.Join(unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0),
 		unix.CloseRange(supervisorFD, ^uint(0)>>32, unix.CLOSE_RANGE_CLOEXEC))
 	if err != nil {
 		return fmt.Errorf("belay needs Linux 5.15 or later: %w", err)

@@ -20,12 +20,15 @@ var ErrGone = errors.New("the sandbox has ended")
 
 // A Jail is the supervisor's handle on one init. Its methods are safe for concurrent use.
 type Jail struct {
-	shared  bool
-	allIDs  bool
-	process *os.Process
-	conn    *wire.Conn
-	crash   *os.File // init's stderr
-	done    chan struct{}
+	shared bool
+	allIDs bool
+	conn   *wire.Conn
+	crash  *os.File // init's stderr
+	done   chan struct{}
+
+	cloned        chan struct{} // closed once the next three are set
+	pid, stranger int
+	cloneErr      error
 
 	proc, root, listener int
 
@@ -35,61 +38,39 @@ type Jail struct {
 	usage   syscall.Rusage
 }
 
-// Start makes the namespaces and starts init in them. It does not wait for init to come up.
+// Start makes the namespaces and starts init in them, in the background. Build tells how that went.
 func Start(o Options) (*Jail, error) {
 	if len(os.Args) > 0 && os.Args[0] == initName {
 		return nil, errors.New("this program must call sandbox.Init before anything else")
 	}
-	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	crash, err := unix.MemfdCreate(initName, unix.MFD_CLOEXEC)
 	if err != nil {
+		return nil, fmt.Errorf("memfd_create: %w", err)
+	}
+	j := &Jail{
+		shared: o.Shared, allIDs: !o.Shared && canMapAllIDs(), crash: os.NewFile(uintptr(crash), initName),
+		done: make(chan struct{}), cloned: make(chan struct{}), waiting: map[uint64]func(reply){},
+		stranger: -1, proc: -1, root: -1, listener: -1,
+	}
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err == nil {
+		j.conn, err = wire.FromFD(pair[0])
+	}
+	if err != nil {
+		_ = j.crash.Close()
 		return nil, fmt.Errorf("cannot make a socket for the sandbox: %w", err)
 	}
-	theirs := os.NewFile(uintptr(pair[1]), "supervisor")
-	defer theirs.Close()
-	j := &Jail{shared: o.Shared, done: make(chan struct{}), waiting: map[uint64]func(reply){}, proc: -1, root: -1, listener: -1}
-	if j.conn, err = wire.FromFD(pair[0]); err != nil {
-		return nil, err
-	}
-	if err := j.clone(o, theirs); err != nil {
-		_, _ = j.conn.Close(), j.crash.Close()
-		return nil, err
-	}
-	go j.receive()
-	return j, nil
-}
-
-func (j *Jail) clone(o Options, socket *os.File) error {
-	fd, err := unix.MemfdCreate(initName, unix.MFD_CLOEXEC)
-	if err != nil {
-		return fmt.Errorf("memfd_create: %w", err)
-	}
-	j.crash = os.NewFile(uintptr(fd), initName)
-	sys := &syscall.SysProcAttr{Setsid: true}
-	args := []string{initName, sharedArg}
-	if !o.Shared {
-		args = args[:1]
-		sys.Cloneflags = unix.CLONE_NEWUSER | unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWNET |
-			unix.CLONE_NEWIPC | unix.CLONE_NEWUTS | unix.CLONE_NEWCGROUP
-		// An exec takes the new namespace's capabilities from everyone but root. Overlays act with the last three.
-		sys.AmbientCaps = []uintptr{
-			unix.CAP_SYS_ADMIN, unix.CAP_NET_ADMIN, unix.CAP_SETPCAP, unix.CAP_DAC_OVERRIDE, unix.CAP_CHOWN, unix.CAP_FOWNER,
+	go func() {
+		if j.cloneErr = j.cloneInit(o.Cgroup, pair[1]); j.cloneErr != nil {
+			_ = j.conn.Close()
+		} else if !j.shared && os.Geteuid() == 0 {
+			j.stranger = strangerNamespace()
 		}
-		j.allIDs = mapIDs(sys)
-	}
-	if o.Cgroup != nil {
-		sys.UseCgroupFD, sys.CgroupFD = true, int(o.Cgroup.Fd())
-	}
-	j.process, err = os.StartProcess("/proc/self/exe", args, &os.ProcAttr{
-		Dir: "/",
-		// A thread in vfork keeps its P, and would hold up a collection until the exec: see spawner.run.
-		Env:   []string{"GOMAXPROCS=2", "GOGC=off", "GODEBUG=containermaxprocs=0,updatemaxprocs=0"},
-		Files: []*os.File{j.crash, j.crash, j.crash, socket},
-		Sys:   sys,
-	})
-	if err != nil {
-		return explainClone(err, o.Shared)
-	}
-	return nil
+		unix.Close(pair[1])
+		close(j.cloned)
+		j.receive()
+	}()
+	return j, nil
 }
 
 // receive hands each reply to whoever waits for it.
@@ -127,6 +108,7 @@ const errnoGone = syscall.EOWNERDEAD
 
 // send makes a request. deliver gets each reply, on the goroutine that receives them all, so it must not block.
 func (j *Jail) send(req request, fds []int, deliver func(reply)) {
+	<-j.cloned
 	j.mu.Lock()
 	if j.waiting == nil {
 		j.mu.Unlock()
@@ -169,6 +151,9 @@ func (j *Jail) check(r reply, want int) error {
 
 // Build has init set the sandbox up. Nothing can be started if it fails.
 func (j *Jail) Build(spec Spec) error {
+	if <-j.cloned; j.cloneErr != nil {
+		return j.cloneErr
+	}
 	trees := j.shieldSystem(&spec)
 	defer wire.CloseAll(trees)
 	replies := make(chan reply, len(spec.Mounts)+1)
@@ -196,8 +181,8 @@ func (j *Jail) Build(spec Spec) error {
 	return nil
 }
 
-// Pid returns init's process ID on the host.
-func (j *Jail) Pid() int { return j.process.Pid }
+// Pid returns init's process ID on the host. It is valid from Build to Close.
+func (j *Jail) Pid() int { return j.pid }
 
 // MapsAllIDs reports whether every user and group exists inside, and not only the caller's own.
 func (j *Jail) MapsAllIDs() bool { return j.allIDs }
@@ -226,13 +211,16 @@ func (j *Jail) Halt() { _, _ = j.call(request{Op: opHalt}, 0) }
 
 // Close ends init, and with it the namespaces and mounts.
 func (j *Jail) Close() {
-	_ = j.conn.Close()
-	if !j.shared { // otherwise init has processes to kill, and ends by itself
-		_ = j.process.Kill()
-	}
-	<-j.done
+	<-j.cloned
 	// A descriptor into the tree would keep its mounts alive.
-	wire.CloseAll([]int{j.proc, j.root})
-	_, _ = j.process.Wait()
+	wire.CloseAll([]int{j.proc, j.root, j.stranger})
+	if j.pid > 0 && !j.shared { // otherwise init has processes to kill, and ends by itself
+		_ = unix.Kill(j.pid, unix.SIGKILL)
+	}
+	_ = j.conn.Close()
+	<-j.done
+	if j.pid > 0 {
+		reap(j.pid)
+	}
 	_ = j.crash.Close()
 }

@@ -1,42 +1,14 @@
 package jail
 
 import (
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 )
-
-// mapIDs maps the user and group to themselves: any other number would make git's whole index stale. Root
-// gets every ID, since the kernel refuses a chown to one that is not mapped, and tar would fail.
-func mapIDs(sys *syscall.SysProcAttr) (all bool) {
-	var caps [2]unix.CapUserData
-	const needed = 1<<unix.CAP_SETUID | 1<<unix.CAP_SETGID
-	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &caps[0])
-	if os.Geteuid() == 0 && err == nil && caps[0].Effective&needed == needed {
-		sys.UidMappings, sys.GidMappings = identity("/proc/self/uid_map"), identity("/proc/self/gid_map")
-		return true
-	}
-	sys.UidMappings = []syscall.SysProcIDMap{{ContainerID: os.Geteuid(), HostID: os.Geteuid(), Size: 1}}
-	sys.GidMappings = []syscall.SysProcIDMap{{ContainerID: os.Getegid(), HostID: os.Getegid(), Size: 1}}
-	return false
-}
-
-func identity(file string) (ranges []syscall.SysProcIDMap) {
-	data, _ := os.ReadFile(file) // without it there are no user namespaces, which the clone reports
-	for line := range strings.Lines(string(data)) {
-		var first, outside, size int
-		if _, err := fmt.Sscan(line, &first, &outside, &size); err == nil {
-			ranges = append(ranges, syscall.SysProcIDMap{ContainerID: first, HostID: first, Size: size})
-		}
-	}
-	return ranges
-}
 
 // shieldSystem keeps a sandbox that root runs out of the system's private files, which it owns even without
 // capabilities. An ID-mapped mount shows them as another user's. Where that cannot be had, as on a container's
@@ -52,13 +24,11 @@ func (j *Jail) shieldSystem(spec *Spec) (trees []int) {
 		}
 		return nil
 	}
-	userns := strangerNamespace()
-	defer unix.Close(userns)
 	for i, m := range spec.Mounts {
 		if m.Kind != System {
 			continue
 		}
-		if tree, ok := mappedTree(m.Source, userns); ok {
+		if tree, ok := mappedTree(m.Source, j.stranger); ok {
 			trees = append(trees, tree)
 			spec.Mounts[i].Tree = len(trees)
 			continue
@@ -70,25 +40,6 @@ func (j *Jail) shieldSystem(spec *Spec) (trees []int) {
 		}
 	}
 	return trees
-}
-
-// strangerNamespace returns a user namespace whose root is the host's nobody, or -1.
-func strangerNamespace() int {
-	ids := []syscall.SysProcIDMap{{ContainerID: 0, HostID: 65534, Size: 1}}
-	p, err := os.StartProcess("/proc/self/exe", []string{initName, idleArg}, &os.ProcAttr{
-		Dir: "/", Env: []string{},
-		Sys: &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWUSER, UidMappings: ids, GidMappings: ids},
-	})
-	if err != nil {
-		return -1
-	}
-	_ = p.Kill() // a process keeps its user namespace until it is reaped
-	fd, err := unix.Open(fmt.Sprintf("/proc/%d/ns/user", p.Pid), unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	go p.Wait() //nolint:errcheck // only reaps
-	if err != nil {
-		return -1
-	}
-	return fd
 }
 
 func mappedTree(dir string, userns int) (int, bool) {
