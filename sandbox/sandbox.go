@@ -112,6 +112,10 @@ func (s *Sandbox) start(ctx context.Context) error {
 	if err := errors.Join(s.config.Isolation.check(), control.CheckName(s.config.Name)); err != nil {
 		return err
 	}
+	// Init takes a few milliseconds to come up, and the rest is prepared meanwhile.
+	if err := s.startJail(nil); err != nil {
+		return err
+	}
 	p, err := s.loadFirstPolicy()
 	if err != nil {
 		return err
@@ -120,12 +124,7 @@ func (s *Sandbox) start(ctx context.Context) error {
 	s.gate = gate.New(p, gate.Hooks{Record: s.record, Ask: s.ask, Explain: s.explain, Notice: s.notice})
 	s.writable = writableFolders(s.workspace.Root, s.stateDir, p)
 	s.tellWhatIsLost(p)
-
-	// Init takes a few milliseconds to come up, and the rest is prepared meanwhile.
-	if err := s.openLimits(p); err != nil {
-		return err
-	}
-	if s.jail, err = jail.Start(jail.Options{Shared: s.config.Isolation == Minimal, Cgroup: s.limits.Cgroup()}); err != nil {
+	if err := s.limitJail(p); err != nil {
 		return err
 	}
 	if err := s.openLog(p); err != nil {
@@ -149,6 +148,31 @@ func (s *Sandbox) start(ctx context.Context) error {
 	s.life.watchers.Go(s.watchPolicy)
 	s.serveControl()
 	return context.Cause(ctx)
+}
+
+func (s *Sandbox) startJail(cgroup *os.File) (err error) {
+	s.jail, err = jail.Start(jail.Options{Shared: s.config.Isolation == Minimal, Cgroup: cgroup})
+	return err
+}
+
+func (s *Sandbox) closeJail() {
+	if s.jail != nil {
+		s.jail.Close()
+		s.jail = nil
+	}
+}
+
+// limitJail opens the limits. Init is started anew if it has to be born in a cgroup, or would be in the way of
+// this process's move to another.
+func (s *Sandbox) limitJail(p *policy.Policy) error {
+	if l := p.Limits; l.Memory+l.IORead+l.IOWrite > 0 || l.CPU > 0 || l.Pids > 0 {
+		s.closeJail()
+	}
+	if err := s.openLimits(p); err != nil || s.jail != nil && s.limits.Cgroup() == nil {
+		return err
+	}
+	s.closeJail()
+	return s.startJail(s.limits.Cgroup())
 }
 
 func (s *Sandbox) loadFirstPolicy() (p *policy.Policy, err error) {
