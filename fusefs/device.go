@@ -1,6 +1,7 @@
 package fusefs
 
 import (
+	"context"
 	"encoding/binary"
 	"errors"
 	"os"
@@ -28,6 +29,8 @@ type device struct {
 	active, waiting atomic.Int32 // workers that are not resting; of those, the one waiting for a request
 	taken           atomic.Uint64
 	watching        atomic.Bool
+	gone            context.Context // ends with the mount
+	end             func()
 	summons         chan struct{}
 	crew            int32 // how many may be active merely because requests are queueing
 }
@@ -52,6 +55,7 @@ func newDevice(fd int, protocol *fuse.ProtocolServer) *device {
 		fd: fd, file: os.NewFile(uintptr(fd), "/dev/fuse"), protocol: protocol,
 		summons: make(chan struct{}), crew: int32(min(runtime.GOMAXPROCS(0)/2, 8)),
 	}
+	d.gone, d.end = context.WithCancel(context.Background())
 	d.conn, _ = d.file.SyscallConn() // fails only for a nil file
 	return d
 }
@@ -107,6 +111,7 @@ func (d *device) work(request, reply []byte) bool {
 		if errors.Is(err, unix.EINTR) || errors.Is(err, unix.ENOENT) {
 			continue
 		} else if err != nil {
+			d.end()
 			return false
 		}
 		taken := d.taken.Add(1)
@@ -133,8 +138,9 @@ func (d *device) rest() (summoned bool) {
 	case <-d.summons:
 		return true
 	case <-time.After(restTime):
-		return false
+	case <-d.gone.Done():
 	}
+	return false
 }
 
 func (d *device) pending() bool {

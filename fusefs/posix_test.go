@@ -265,6 +265,9 @@ func TestStressNGFindsNoFault(t *testing.T) {
 	m := newMount(t, setup{}, nil)
 	for _, stressor := range strings.Fields(`access chdir chmod chown copy-file dentry dir dirdeep dirmany fallocate fcntl filename
 		flock fpunch fsize hdd link lockf lockofd mknod open rename seek symlink sync-file touch utime`) {
+		if stressor == "chown" && os.Getuid() != 0 {
+			continue // expects EPERM, where a user namespace gives EINVAL for a user that it does not map
+		}
 		sizes := "--copy-file-bytes 128m --fallocate-bytes 8m --hdd-bytes 8m --seek-size 8m --sync-file-bytes 8m --chdir-dirs 64 --dir-dirs 64 --open-max 256"
 		if out, err := m.try("stress-ng --verify --temp-path . --timeout 1 " + sizes + " --" + stressor + " 2"); err != nil {
 			t.Errorf("%s: %v\n%s", stressor, err, out)
