@@ -49,6 +49,8 @@ type Commands struct {
 	listener *notify.Listener
 	attached chan struct{}
 
+	fuseDevices func() map[[2]uint32]bool
+
 	launching sync.Mutex
 	ctx       context.Context
 	cancel    context.CancelFunc
@@ -127,6 +129,7 @@ func (c *Commands) Nests() bool { return c.filter.Mounts() }
 // Attach starts serving a sandbox that has been built, and takes over its listener.
 func (c *Commands) Attach(j *jail.Jail) error {
 	c.jail = j
+	c.fuseDevices = sync.OnceValue(func() map[[2]uint32]bool { return fuseDevices(j.Pid()) })
 	if err := c.steps.processes.open(j.Pid(), j.Proc(), c.config.NoMounts); err != nil {
 		return fmt.Errorf("preparing to track steps: %w", err)
 	}

@@ -3,6 +3,7 @@ package shim
 import (
 	"bytes"
 	"encoding/binary"
+	"slices"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -20,6 +21,7 @@ const (
 type memory struct {
 	fetch  func(address uint64, into []byte) error
 	budget int
+	oldest int
 	starts [8]uint64 // plus one, so that zero means empty
 	chunks [8][chunk]byte
 }
@@ -75,8 +77,10 @@ func (m *memory) exec(pathAt, argvAt uint64, pointer int) (path string, argv []s
 
 // from returns the bytes from an address to the end of its chunk.
 func (m *memory) from(address uint64) ([]byte, error) {
-	start, slot := address&^(chunk-1), address/chunk%uint64(len(m.starts))
-	if m.starts[slot] != start+1 {
+	start := address &^ (chunk - 1)
+	slot := slices.Index(m.starts[:], start+1)
+	if slot < 0 {
+		slot, m.oldest = m.oldest, (m.oldest+1)%len(m.starts)
 		m.starts[slot] = 0
 		if err := m.fetch(start, m.chunks[slot][:]); err != nil {
 			return nil, err
