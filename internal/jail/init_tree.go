@@ -71,7 +71,7 @@ func (t *tree) begin() (err error) {
 	if err := errors.Join(unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""), unix.Sethostname([]byte(Hostname))); err != nil {
 		return err
 	}
-	if t.root, err = newFS("tmpfs", plain, "mode=755"); err != nil {
+	if t.root, err = newFS("tmpfs", plain|unix.MOUNT_ATTR_NOATIME, "mode=755"); err != nil { // lookups through /bin stay cached
 		return err
 	}
 	// On top of the old root it hides nothing, since a lookup of "/" starts beneath it.
