@@ -319,3 +319,18 @@ func TestCopyTakesNoSpaceWithReflinks(t *testing.T) {
 		belay undo
 		test "$(cksum medium large)" = "$sums"`)
 }
+
+func TestUndoInALinkedWorktree(t *testing.T) {
+	testenv.Need(t, "git")
+	main := testenv.Isolate(t)
+	dir := main + "-linked"
+	mustRun(t, main, "sh", "-ec", `git init -q; echo 1 > a; git add a; git commit -qm first; git worktree add -q "$0"; echo unsaved > "$0/a"`, dir)
+	before, gitBefore := snapshot.Take(t, dir), snapshot.Take(t, main).Without(".git/objects")
+	mustRun(t, dir, "belay", "run", "-q", "--", "sh", "-ec", "echo agent > a; git commit -qam agent")
+	mustRun(t, dir, "belay", "undo")
+	sameTree(t, dir, before, "after the undo")
+	if diff := gitBefore.Diff(snapshot.Take(t, main).Without(".git/objects")); diff != "" {
+		t.Error(diff)
+	}
+	mustRun(t, dir, "git", "fsck")
+}

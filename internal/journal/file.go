@@ -131,7 +131,7 @@ func (r *Recorder) CreateFile(step uint64, at At, do func() (fd int, err error))
 	}
 	defer r.end()
 	rec := &Record{Op: Create, Step: step, Path: at.Path}
-	if err := r.commit(create, append(r.touch(nil, step, at), rec)...); err != nil {
+	if err := r.commitNew(rec, at, create); err != nil {
 		return nil, err
 	}
 	st, err := Stat(fd, "")
@@ -221,7 +221,7 @@ func (f *File) Change(step uint64, path string, off, length int64, do func() err
 }
 
 func (f *File) change(step uint64, path string, off, length int64, do func(*inode) error) error {
-	if f == nil || !f.r.keeps(path, false) {
+	if f == nil || !f.r.keeps(path, false) && !hasOtherNames(f.fd) {
 		return do(&inode{summed: -1})
 	}
 	r, in := f.r, f.in
@@ -265,6 +265,12 @@ func (f *File) change(step uint64, path string, off, length int64, do func(*inod
 	}
 	r.heartbeat()
 	return err
+}
+
+// hasOtherNames reports whether a write to an excluded name may also change a file that is kept.
+func hasOtherNames(fd int) bool {
+	st, err := Stat(fd, "")
+	return err != nil || st.Links > 1
 }
 
 func (f *File) announce(rec *Record) error {

@@ -152,6 +152,17 @@ func TestChangeThatAKillPreventedIsForgotten(t *testing.T) {
 	}
 }
 
+func TestNameInUseIsNeverRecordedAsNew(t *testing.T) {
+	f := newFixture(t, map[string]string{"a": "a"})
+	err := f.Create(1, f.at("a"), func() error {
+		t.Error("a kill at this moment would leave", f.load().Records)
+		return unix.EEXIST
+	})
+	if !errors.Is(err, unix.EEXIST) {
+		t.Error(err)
+	}
+}
+
 func TestLostCountersAreDerivedAgain(t *testing.T) {
 	f := newFixture(t, map[string]string{"a": "a", "b": "b"})
 	f.must(errors.Join(f.remove("a"), f.j.Close(), os.Truncate(f.j.path("counters"), 0)))

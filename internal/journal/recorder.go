@@ -148,13 +148,22 @@ func (r *Recorder) Restore(step uint64, at At, was *State, ref uint64, linkTo st
 	return r.appear(&Record{Op: Restore, Step: step, Path: at.Path, To: linkTo, Ref: ref, State: *was}, at, do)
 }
 
+// commitNew records a new name, and makes it. A name in use is refused first: after a kill,
+// the record would pass for true, and an undo would remove what was there before.
+func (r *Recorder) commitNew(rec *Record, at At, do func() error) error {
+	if _, err := Stat(at.Dir, at.Name); err == nil {
+		return unix.EEXIST
+	}
+	return r.commit(do, append(r.touch(nil, rec.Step, at), rec)...)
+}
+
 // appear records a new entry and the state in which do leaves it.
 func (r *Recorder) appear(rec *Record, at At, do func() error) error {
 	if err := r.begin(); err != nil {
 		return err
 	}
 	defer r.end()
-	if err := r.commit(do, append(r.touch(nil, rec.Step, at), rec)...); err != nil {
+	if err := r.commitNew(rec, at, do); err != nil {
 		return err
 	}
 	// A missing After costs only the check for later changes.
@@ -172,12 +181,10 @@ func (r *Recorder) appear(rec *Record, at At, do func() error) error {
 
 // Link records that do gives the file from the further name to.
 func (r *Recorder) Link(step uint64, from, to At, do func() error) error {
-	if !r.keeps(to.Path, false) {
-		return do()
-	}
 	if !r.keeps(from.Path, false) {
 		return r.Create(step, to, do)
 	}
+	r.carry(from.Path, to.Path, false)
 	st, err := Stat(from.Dir, from.Name)
 	if err != nil {
 		return err
@@ -186,7 +193,7 @@ func (r *Recorder) Link(step uint64, from, to At, do func() error) error {
 		return err
 	}
 	defer r.end()
-	return r.commit(do, append(r.touch(nil, step, to), &Record{Op: Link, Step: step, Path: to.Path, To: from.Path, State: st})...)
+	return r.commitNew(&Record{Op: Link, Step: step, Path: to.Path, To: from.Path, State: st}, to, do)
 }
 
 // Remove deletes an entry, like unlinkat. A regular file goes to the trash.

@@ -80,9 +80,6 @@ func (p *Plan) Apply(force bool) (Result, error) {
 			return result, hint.Errorf("nothing is lost: fix that, and run the same command again to finish", "step %d stopped half-way: %w", step, err)
 		}
 	}
-	if slices.Contains(p.targets, partly) {
-		return result, nil
-	}
 	return result, marks.Mark(step, journal.Undone, nil)
 }
 

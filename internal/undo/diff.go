@@ -52,8 +52,8 @@ func Diff(ws *state.Workspace, sel Selection, paths []string) (*Patch, error) {
 			continue
 		}
 		p := &Patch{Title: c.title, Warnings: h.warnings(c)}
-		for _, t := range replay(h.Records, func(rec *journal.Record) (bool, bool) {
-			return rec.Log.Root == ws.Root && c.steps[keyOf(rec)], true
+		for _, t := range replay(h.Records, func(rec *journal.Record) role {
+			return role{selected: rec.Log.Root == ws.Root && c.steps[keyOf(rec)], asked: true}
 		}) {
 			p.compare(t, paths)
 			t.live.close()

@@ -72,11 +72,18 @@ type file struct {
 
 func (f *file) changed() bool { return !f.created && (f.written || f.chmod || f.touched) }
 
-// replay builds the trees of the roots that have a selected record. asked is false for what is only taken along.
-func replay(records []*journal.Record, selected func(*journal.Record) (yes, asked bool)) (trees []*tree) {
+// A role is the part that a record has in a selection.
+type role struct {
+	selected bool
+	asked    bool // and not only taken along
+	cutShort bool // by an undo that was killed or failed
+}
+
+// replay builds the trees of the roots that have a selected record.
+func replay(records []*journal.Record, roleOf func(*journal.Record) role) (trees []*tree) {
 	byRoot := map[string]*tree{}
 	for _, rec := range records {
-		if yes, _ := selected(rec); yes && (isChange(rec) || rec.Op == journal.After) {
+		if roleOf(rec).selected && (isChange(rec) || rec.Op == journal.After) {
 			t := byRoot[rec.Log.Root]
 			if t == nil {
 				t = newTree(rec.Log.Root)
@@ -87,9 +94,9 @@ func replay(records []*journal.Record, selected func(*journal.Record) (yes, aske
 	}
 	started := false
 	for _, rec := range records {
-		yes, asked := selected(rec)
-		if started = started || yes; started && byRoot[rec.Log.Root] != nil && isPossible(rec) {
-			byRoot[rec.Log.Root].apply(rec, yes, asked)
+		r := roleOf(rec)
+		if started = started || r.selected; started && byRoot[rec.Log.Root] != nil && isPossible(rec) {
+			byRoot[rec.Log.Root].apply(rec, r)
 		}
 	}
 	return trees
@@ -123,10 +130,11 @@ func (t *tree) newNode(at spot, f *file) *node {
 	return n
 }
 
-func (t *tree) apply(rec *journal.Record, selected, asked bool) {
+func (t *tree) apply(rec *journal.Record, r role) {
+	selected := r.selected
 	move := func(n *node, to spot) {
 		if selected && !n.moved {
-			n.moved, n.was, n.evicted = true, n.at, !asked && !to.exists && !n.file.changed()
+			n.moved, n.was, n.evicted = true, n.at, !r.asked && !to.exists && !n.file.changed()
 		}
 		if t.move(n, to, rec.Seq); selected {
 			n.left = to
@@ -151,6 +159,9 @@ func (t *tree) apply(rec *journal.Record, selected, asked bool) {
 			n = t.newNode(to.vacant(), &file{fresh: rec.Op == journal.Create, created: selected && rec.Op == journal.Create})
 		default:
 			t.restored[rec.Ref] = true
+			if selected && r.cutShort { // it may not have its mode and time yet
+				n.file.chmod, n.file.touched = true, true
+			}
 		}
 		move(n, to)
 	case journal.Link:

@@ -173,7 +173,7 @@ func (h *history) plan(ws *state.Workspace, c choice, paths []string) *Plan {
 		p.targets = append(p.targets, partly)
 	}
 	records, copies := h.withoutDetours(c)
-	for _, t := range replay(records, func(rec *journal.Record) (bool, bool) { return h.inEffect(c, rec), c.steps[keyOf(rec)] }) {
+	for _, t := range replay(records, func(rec *journal.Record) role { return h.roleOf(c, rec) }) {
 		if isWorkspace := t.live.root == ws.Root; isWorkspace || len(paths) == 0 {
 			r := &rootPlan{live: t.live, isGit: !isWorkspace, trashPath: h.TrashPath(ws, t.live.root)}
 			t.findLinks(copies)

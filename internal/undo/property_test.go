@@ -27,7 +27,8 @@ type monkey struct {
 	large  bool // it makes files that are saved by ranges
 	held   []handle
 	before map[uint64]snapshot.Tree // by step
-	idle   bool                     // an undo found nothing but the times of folders to put back, and left them
+
+	anyFolderTime bool // an undo that finds only those to put back does nothing
 }
 
 // forSeeds runs a property on some seeds: five times as many under make test-all, or BELAY_TEST_SEEDS.
@@ -185,7 +186,7 @@ func (m *monkey) undoAsStep(sel Selection, force bool, paths ...string) (Result,
 	if result.Step != 0 {
 		m.before[result.Step] = before
 	}
-	m.idle = m.idle || result.Step == 0 && err == nil
+	m.anyFolderTime = m.anyFolderTime || result.Step == 0 && err == nil
 	if errors.Is(err, ErrNothing) {
 		err = nil
 	}
@@ -196,7 +197,7 @@ func (m *monkey) expect(want snapshot.Tree, when string) {
 	m.Helper()
 	want = maps.Clone(want)
 	for name, now := range m.snap() {
-		if e := want[name]; m.idle && e.Mode.IsDir() {
+		if e := want[name]; m.anyFolderTime && e.Mode.IsDir() {
 			e.Mtime = now.Mtime
 			want[name] = e
 		}

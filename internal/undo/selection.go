@@ -71,9 +71,10 @@ type step struct {
 	first, last uint64 // its changes; both 0 if it made none
 
 	// For a step that is an undo, or a restore from the trash.
-	isUndo, partial, finished bool
-	began                     uint64
-	targets                   []stepKey
+	isUndo, partial bool
+	ended, finished bool // finished: and was not partial
+	began           uint64
+	targets         []stepKey
 
 	undoneBy *step // as far as it had got by then
 }
@@ -120,7 +121,7 @@ func summarise(loaded *journal.History) *history {
 			}
 			undos = append(undos, s)
 		case rec.Op == journal.Undone:
-			s.finished = true
+			s.ended, s.finished = true, !s.partial
 		}
 	}
 	// An undo that was itself undone no longer counts.
@@ -275,21 +276,22 @@ func (h *history) withoutDetours(c choice) (records []*journal.Record, copies ma
 	return records, copies
 }
 
-// inEffect reports whether rec belongs to c and has not been undone by a step outside it.
-func (h *history) inEffect(c choice, rec *journal.Record) bool {
-	if _, chosen := c.steps[keyOf(rec)]; !chosen {
-		return false
+// roleOf selects the records that belong to c and have not been undone by a step outside it.
+func (h *history) roleOf(c choice, rec *journal.Record) role {
+	asked, chosen := c.steps[keyOf(rec)]
+	if !chosen {
+		return role{}
 	}
-	by := h.steps[keyOf(rec)].undoneBy
-	return by == nil || rec.Seq > by.began || c.steps[by.key]
+	s := h.steps[keyOf(rec)]
+	return role{s.undoneBy == nil || rec.Seq > s.undoneBy.began || c.steps[s.undoneBy.key], asked, s.isUndo && !s.ended}
 }
 
 // warnings returns what is known to be missing from the record of c.
 func (h *history) warnings(c choice) []string {
 	lines := slices.Clone(h.Damage)
 	if len(h.latest) > 0 {
-		if s := h.latest[0]; s.isUndo && !s.partial && !s.finished {
-			lines = append(lines, "step "+s.key.String()+" is an undo that was cut short; `belay undo` finishes it")
+		if s := h.latest[0]; s.isUndo && !s.ended {
+			lines = append(lines, "step "+s.key.String()+" was cut short; running the same undo or restore again finishes it")
 		}
 	}
 	for _, rec := range h.Records {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"path"
 	"path/filepath"
 	"slices"
@@ -201,7 +202,7 @@ func (t *Trash) content(rec *journal.Record) (v *version, done func()) {
 	if rec.Saved == journal.Whole {
 		return &version{size: rec.State.Size, base: rec}, func() {}
 	}
-	tree := replay(t.history.Records, func(r *journal.Record) (bool, bool) { return r == rec, true })[0]
+	tree := replay(t.history.Records, func(r *journal.Record) role { return role{selected: r == rec, asked: true} })[0]
 	tree.findLinks(nil)
 	for _, n := range tree.nodes {
 		if n.file.first == rec {
@@ -269,9 +270,8 @@ func (t *Trash) Restore(targets []Target, force bool) (Result, error) {
 		top, inside := strings.CutPrefix(target.To, root+"/")
 		r := roots[root]
 		if !inside || !t.ws.Present() {
-			r = &rootPlan{live: openLive(filepath.Dir(target.To))}
+			r = &rootPlan{live: &liveRoot{root: filepath.Dir(target.To)}}
 			top, outside = filepath.Base(target.To), append(outside, r)
-			defer r.live.close()
 		} else if r == nil {
 			r = &rootPlan{live: openLive(root), trashPath: t.history.TrashPath(t.ws, root)}
 			roots[root] = r
@@ -292,14 +292,15 @@ func (t *Trash) Restore(targets []Target, force bool) (Result, error) {
 			}
 			r.items = append(r.items, it)
 		}
-		r.shareInodes()
 	}
 	for _, r := range outside {
+		r.shareInodes()
 		if err := r.copyOut(); err != nil {
 			return Result{}, err
 		}
 	}
 	for _, r := range roots {
+		r.shareInodes()
 		r.makeWay()
 		for _, it := range r.items {
 			if it.evicts {
@@ -345,9 +346,11 @@ func (r *rootPlan) revertLarge() {
 
 // copyOut restores outside any root, where there is no journal, and so never over anything.
 func (r *rootPlan) copyOut() error {
-	if r.live.top == nil {
-		return hint.Errorf("make it, or choose another place with --to", "the folder %s does not exist", text.Safe(r.live.root))
+	if err := os.MkdirAll(r.live.root, 0o777); err != nil {
+		return err
 	}
+	r.live = openLive(r.live.root)
+	defer r.live.close()
 	items := r.ordered((*item).arrives, to)
 	if s, _ := r.live.stat(items[0].to); s.Mode != 0 {
 		return hint.Errorf("outside the workspace there is no trash to keep it in: choose a new name with --to", "%s exists", text.Safe(path.Join(r.live.root, items[0].to)))

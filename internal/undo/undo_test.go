@@ -287,11 +287,13 @@ func TestHistoryFollowsAMovedWorkspace(t *testing.T) {
 }
 
 func TestWhatIsMovedToAnExcludedNameStaysProtected(t *testing.T) {
-	w := newWorld(t, map[string]string{"src/a": "a", "b": "b"})
+	w := newWorld(t, map[string]string{"src/a": "a", "b": "b", "c": "c", "d": "d"})
+	w.must(os.Link(w.abs("d"), w.abs("d.tmp")))
 	w.cfg.Keeps = func(p string, _ bool) bool { return !strings.Contains(p, ".tmp") }
 	w.newSession()
 	before := w.snap()
 	w.must(errors.Join(w.rename("src", "x.tmp", 0), w.remove("x.tmp"), w.write("b.tmp", "new"), w.rename("b.tmp", "b", 0)))
+	w.must(errors.Join(w.link("c", "c.tmp"), w.write("c.tmp", "new"), w.remove("c.tmp"), w.write("d.tmp", "new")))
 	w.must(errors.Join(w.write("scratch.tmp", "x"), w.remove("scratch.tmp")))
 	if found := w.openTrash().Beneath("scratch.tmp"); len(found) > 0 {
 		t.Error("an excluded file was saved")
