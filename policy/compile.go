@@ -99,6 +99,7 @@ func (p *Policy) compilePaths() (errs error) {
 	p.hides = p.hides || len(p.trash) > 0
 	if f.Guards.HostExecuted.Enabled {
 		repo := scanRepository(p.workspace)
+		errs = errors.Join(errs, repo.err)
 		hooks := subjectOf(".husky/_", true)
 		p.gitFolder, p.guardsHusky = repo.folder, repo.husky && p.guardsHost(&hooks)
 		p.hostExecuted = slices.Concat(guardLists().hostExecuted, keep(literalPaths(slices.Compact(repo.obeyed), true)))

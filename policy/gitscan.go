@@ -1,6 +1,8 @@
 package policy
 
 import (
+	"errors"
+	"fmt"
 	"io"
 	"os"
 	"path/filepath"
@@ -17,6 +19,7 @@ type repository struct {
 	obeyed    []string // workspace paths that git runs or includes, outside that folder
 	husky     bool     // it keeps hooks in .husky
 	visited   int
+	err       error // the scan is incomplete
 }
 
 // scanRepository looks at the workspace's repository. What cannot be read, git cannot obey either.
@@ -26,10 +29,10 @@ func scanRepository(workspace string) *repository {
 		return r
 	}
 	own := filepath.Join(workspace, ".git")
-	if target, ok := strings.CutPrefix(readSmall(own), "gitdir: "); ok {
+	if target, ok := strings.CutPrefix(r.read(own), "gitdir: "); ok {
 		own = r.resolve(workspace, target)
 	}
-	r.folder = r.resolve(own, readSmall(own+"/commondir"))
+	r.folder = r.resolve(own, r.read(own+"/commondir"))
 	xdg := os.Getenv("XDG_CONFIG_HOME")
 	if xdg == "" {
 		xdg = "~/.config"
@@ -58,7 +61,7 @@ func (r *repository) config(path string) {
 		return
 	}
 	r.obey(path)
-	entries, _ := gitconfig.Parse([]byte(readSmall(path)))
+	entries, _ := gitconfig.Parse([]byte(r.read(path)))
 	for _, e := range entries {
 		if e.Key == "core.hookspath" {
 			r.hooks(r.resolve(r.workspace, e.Value))
@@ -70,7 +73,8 @@ func (r *repository) config(path string) {
 
 func (r *repository) hooks(dir string) {
 	r.obey(dir)
-	entries, _ := os.ReadDir(dir)
+	entries, err := os.ReadDir(dir)
+	r.failed(err)
 	for _, e := range entries {
 		if e.Type() == os.ModeSymlink {
 			r.obey(filepath.Join(dir, e.Name()))
@@ -88,16 +92,26 @@ func (r *repository) obey(path string) {
 	}
 }
 
-// readSmall returns the start of a file without its last newline. It does not wait on a FIFO.
-func readSmall(path string) string {
+// failed notes an error that git need not meet: a guard must not go because belay was short of descriptors.
+func (r *repository) failed(err error) {
+	switch errno, _ := errors.AsType[syscall.Errno](err); errno {
+	case syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM, syscall.EIO:
+		r.err = fmt.Errorf("cannot find out which files git on the host obeys: %w", err)
+	}
+}
+
+// read returns the start of a file without its last newline. It does not wait on a FIFO.
+func (r *repository) read(path string) string {
 	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
 	if err != nil {
+		r.failed(err)
 		return ""
 	}
 	defer file.Close()
 	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
 		return ""
 	}
-	data, _ := io.ReadAll(io.LimitReader(file, MaxJudged))
+	data, err := io.ReadAll(io.LimitReader(file, MaxJudged))
+	r.failed(err)
 	return strings.TrimRight(string(data), "\r\n")
 }

@@ -1,10 +1,12 @@
 package policy
 
 import (
+	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/belay-sandbox/belay/internal/testenv"
@@ -80,6 +82,18 @@ func TestWhatTheRepositoryPointsToIsGuarded(t *testing.T) {
 		"shared.inc": "r---", "tools/hooks/pre-push": "r---", "tools -> x": "r---", "scripts/check": "r---",
 		"tools/other": "rwcd", ".git/config": "rwc-", ".git/hooks/x.sample": "rwcd",
 	})
+}
+
+func TestNoGuardIsLostForWantOfDescriptors(t *testing.T) {
+	p := workspacePolicy(t, "", map[string]string{".git/config": "[core]\nhooksPath = tools/hooks\n"})
+	var usual syscall.Rlimit
+	testenv.Must(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &usual))
+	testenv.Must(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Max: usual.Max}))
+	_, err := compile(p.Settings, p.loaded)
+	testenv.Must(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &usual))
+	if !errors.Is(err, syscall.EMFILE) {
+		t.Errorf("a policy that could not read the git config: %v", err)
+	}
 }
 
 func TestHuskyIsToldNotToRewriteGuardedHooks(t *testing.T) {
