@@ -10,14 +10,27 @@ import (
 // Some filesystems, such as a Windows drive under WSL, find .env when asked for .ENV, which no rule names. There a
 // file answers only to the spelling that its folder lists.
 
-// probeFolding reports whether the root's filesystem ignores case, going by its first name with a letter.
-func (f *fileSystem) probeFolding() bool {
+// folds reports whether the root's filesystem ignores case. It finds that out once.
+func (f *fileSystem) folds() (bool, error) {
+	if known := f.folding.Load(); known != nil {
+		return *known, nil
+	}
 	root := f.root.folder.descriptor.fd
-	entries, _ := f.readFolder(root, ".") // what cannot be listed gives nothing to go by
+	entries, err := f.readFolder(root, ".")
+	if shortage(err) { // otherwise, what cannot be listed gives nothing to go by
+		return false, err
+	}
+	folds := probeFolding(root, entries)
+	f.folding.Store(&folds)
+	return folds, nil
+}
+
+// probeFolding goes by a folder's first name with a letter.
+func probeFolding(dir int, entries []listed) bool {
 	for _, e := range entries {
 		for _, other := range []string{strings.ToUpper(e.base), strings.ToLower(e.base)} {
 			if other != e.base && !lists(entries, other) {
-				_, err := stat(root, other)
+				_, err := stat(dir, other)
 				return err == nil
 			}
 		}
@@ -31,8 +44,11 @@ func lists(entries []listed, base string) bool {
 
 // checkSpelling fails for a name that leads to a file only because the filesystem is lenient.
 func (f *fileSystem) checkSpelling(dir int, base string) error {
-	if base == "" || !f.folds() {
+	if base == "" {
 		return nil
+	}
+	if folds, err := f.folds(); !folds {
+		return err
 	}
 	before, err := stat(dir, base)
 	if err != nil {

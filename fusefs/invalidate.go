@@ -37,6 +37,9 @@ func (f *fileSystem) recheck(at name, why suspicion) (path string, exists bool) 
 	c := &call{fileSystem: f}
 	compare := func() error {
 		p, err := c.at(at.parent, at.base)
+		if shortage(err) {
+			f.watcher.missed.Store(true)
+		}
 		if err != nil {
 			return err
 		}

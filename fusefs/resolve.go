@@ -79,6 +79,11 @@ func displaced(err error) bool {
 	return slices.Contains([]error{unix.ENOENT, unix.ESTALE, unix.ENOTDIR, unix.ELOOP, unix.EISDIR, unix.ENXIO}, err)
 }
 
+// shortage reports whether an error says nothing of the file, so that a later try may succeed.
+func shortage(err error) bool {
+	return slices.Contains([]error{unix.EMFILE, unix.ENFILE, unix.ENOMEM}, err)
+}
+
 // locate finds n on the host.
 func (c *call) locate(n *node) (place, unix.Statx_t, error) {
 	return c.reach(n, func(p place) (unix.Statx_t, error) { return stat(p.Dir, p.Name) })

@@ -1,6 +1,10 @@
 package fusefs
 
-import "golang.org/x/sys/unix"
+import (
+	"time"
+
+	"golang.org/x/sys/unix"
+)
 
 // retries closes the gap between LOOKUP and OPEN or READLINK. On a disk, opening a file that is being replaced by rename
 // always succeeds. Here the file may be gone by the OPEN, and the kernel retries only once. So for that
@@ -11,7 +15,11 @@ type retry struct {
 	pid    uint32
 	pinned bool
 	fd     int
+	since  time.Time
 }
+
+// retryTime ends a retry that no OPEN did, as after a stat, so that a deleted file does not keep its space.
+const retryTime = 5 * time.Second
 
 func (r *retries) slot(pid uint32) *retry { return &r[pid%uint32(len(r))] }
 
@@ -19,7 +27,9 @@ func (r *retry) reset(pid uint32) {
 	if r.pinned {
 		unix.Close(r.fd)
 	}
-	*r = retry{pid: pid}
+	if *r = (retry{pid: pid}); pid != 0 {
+		r.since = time.Now()
+	}
 }
 
 func (r *retry) holds(n *node) bool {
@@ -30,9 +40,12 @@ func (r *retry) holds(n *node) bool {
 	return err == nil && n.is(&st)
 }
 
-func (r *retries) clear() {
+// clear ends the retries that began no later than until.
+func (r *retries) clear(until time.Time) {
 	for i := range r {
-		r[i].reset(0)
+		if !r[i].since.After(until) {
+			r[i].reset(0)
+		}
 	}
 }
 

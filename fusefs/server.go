@@ -14,6 +14,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
@@ -58,7 +59,7 @@ type fileSystem struct {
 	fuse.RawFileSystem // answers ENOSYS, after which the kernel stops asking: xattrs, OPENDIR, O_TMPFILE, statx
 	Config
 	reserved reserved
-	folds    func() bool // see probeFolding
+	folding  atomic.Pointer[bool] // see folds
 	kernel   *device
 	owner    fuse.Owner
 	pid      int
@@ -159,7 +160,6 @@ func newFileSystem(cfg Config, mark markFunc) (*fileSystem, error) {
 		buffers:    sync.Pool{New: func() any { return new([bufferSize]byte) }},
 	}
 	f.reserved = reserved{f.beneathRoot(cfg.Hide), f.beneathRoot(cfg.Pin), f.beneathRoot(cfg.Freeze)}
-	f.folds = sync.OnceValue(f.probeFolding)
 	f.root = f.newNode(&st)
 	f.root.lookups = 1
 	f.root.folder.descriptor = &descriptor{fd: fd, users: 1}
@@ -196,7 +196,7 @@ func (s *Server) Close() {
 	open := slices.Collect(maps.Keys(f.handles))
 	f.dropDescriptors()
 	f.root.folder.descriptor.release()
-	f.retries.clear()
+	f.retries.clear(time.Now())
 	f.mu.Unlock()
 	for _, id := range open {
 		f.release(id)

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -20,6 +21,7 @@ type watcher struct {
 	group   int // -1 without fanotify
 	stop    int // an eventfd that ends the wait for events
 	touches chan string
+	missed  atomic.Bool // a name could not be rechecked, so the next poll rechecks all
 
 	// Guarded by fileSystem.mu.
 	folders map[string]*node // by filesystem id and file handle, as events name them
@@ -279,7 +281,11 @@ func (w *watcher) poll() {
 		case <-f.done:
 			return
 		}
+		if w.missed.Swap(false) {
+			f.recheckAll(suspectAttributes | suspectContent)
+		}
 		f.mu.Lock()
+		f.retries.clear(time.Now().Add(-retryTime))
 		due := slices.Collect(maps.Keys(w.polled))
 		maps.DeleteFunc(w.polled, func(n *node, _ struct{}) bool { return len(n.handles) == 0 })
 		if slices.ContainsFunc(f.descriptors.ring, func(n *node) bool { return n != nil && n.folder.descriptor != nil && !n.watched() }) {
