@@ -262,7 +262,11 @@ func (c *Commands) admit(ctx context.Context, d policy.Decision, x *execution, s
 
 // record logs an allowed exec event.
 func (c *Commands) record(e audit.Event) {
-	e.Kind, e.Target = audit.Exec, text.Command(e.Args)
+	if e.Kind = audit.Exec; e.Op == audit.OpStep {
+		e.Target = titleOf(e.Args)
+	} else {
+		e.Target = text.Command(e.Args)
+	}
 	c.config.Gate.Record(e)
 }
 
