@@ -32,7 +32,7 @@ var managers = [...]manager{
 	{dir: ".local/share/pnpm", only: []string{".local/share/pnpm/global", ".local/share/pnpm/.tools", ".local/share/pnpm/nodejs"}},
 	{dir: ".local/share/uv", only: []string{".local/share/uv/tools", ".local/share/uv/python"}},
 	{dir: ".local/share/cursor-agent"},
-	{dir: ".codex/packages"},
+	{dir: ".codex/packages/standalone"}, // Codex unpacks its daemon beside this
 	{dir: ".claude/local"},
 	{dir: ".linuxbrew"},
 }
