@@ -21,7 +21,7 @@ func (l *loader) registries(preset string) *layer {
 	s := find(hostexec.Writable{l.workspace})
 	y := &layer{name: "preset " + preset + " (your settings)", secrets: map[string]string{}}
 	allowed, ports, credentials, seen := listNode(), listNode(), listNode(), map[string]bool{}
-	for _, source := range s.Sources {
+	for _, source := range slices.Backward(s.Sources) { // the user's own come last, and count
 		host := source.URL.Host
 		if _, err := parseDestination(host); err != nil || strings.Contains(host, "*") {
 			continue
@@ -34,10 +34,10 @@ func (l *loader) registries(preset string) *layer {
 			ports.Content = append(ports.Content, textNode(port))
 			continue
 		}
-		if seen[source.URL.String()] {
+		if seen[host] {
 			continue
 		}
-		seen[source.URL.String()] = true
+		seen[host] = true
 		allow := func(methods ...string) *yaml.Node {
 			entry := textMapping("domain", host, "private", strconv.FormatBool(source.Own), "reason", "the "+preset+" preset allows downloads only")
 			entry.Content = append(entry.Content, textNode("methods"), listNode(methods...))
@@ -46,7 +46,7 @@ func (l *loader) registries(preset string) *layer {
 		}
 		if allow("GET", "HEAD"); preset == "node" {
 			audit := allow("POST")
-			audit.Content = append(audit.Content, textNode("paths"), textNode(strings.TrimSuffix(source.URL.EscapedPath(), "/")+"/-/npm/v1/security/**"))
+			audit.Content = append(audit.Content, textNode("paths"), textNode("/**/-/npm/v1/security/**"))
 		}
 	}
 	table := func(values map[string]string) *yaml.Node {

@@ -49,7 +49,9 @@ func Fill(c Config) error {
 	data, _, _ := h.read(ledger)
 	_ = json.Unmarshal(data, &f.before) // without it, everything is written again
 	for name, content := range c.Files {
-		f.put(name, fmt.Sprintf("%x", sha256.Sum256([]byte(content))), 0o600, func() ([]byte, error) { return []byte(content), nil })
+		if version := fmt.Sprintf("%x", sha256.Sum256([]byte(content))); !f.current(name, version) {
+			f.put(name, version, []byte(content), 0o600)
+		}
 	}
 	for _, name := range c.Copy {
 		if real, ok := c.Writable.Resolve(filepath.Join(c.From, name)); ok {
@@ -90,26 +92,33 @@ func (f *filler) copy(name, real string, linked bool) {
 			f.copy(name+"/"+e.Name(), real+"/"+e.Name(), linked)
 		}
 	case info.Mode().IsRegular() && info.Size() <= maxFile && f.now[name] == "":
-		version := fmt.Sprint(real, info.Size(), info.ModTime().UnixNano(), uint32(info.Mode()))
-		if f.before[name] != version && (slices.Contains(f.Skip, name) || policy.SecretName(name) || policy.SecretName(real)) {
+		version := versionOf(real, info)
+		if f.current(name, version) || slices.Contains(f.Skip, name) || policy.SecretName(name) || policy.SecretName(real) {
 			return
 		}
-		f.put(name, version, info.Mode()&0o700|0o600, func() ([]byte, error) {
-			data, _, err := home("/").read(real[1:])
-			return withoutSecrets(name, data, f.Secrets), err
-		})
+		data, _, err := home("/").read(real[1:])
+		if f.err = cmp.Or(f.err, err); err == nil {
+			f.put(name, version, withoutSecrets(name, data, f.Secrets), info.Mode()&0o700|0o600)
+		}
 	}
 }
 
-func (f *filler) put(name, version string, mode fs.FileMode, content func() ([]byte, error)) {
-	if h := home(f.Home); f.before[name] != version || !h.has(name) {
-		data, err := content()
-		if err == nil {
-			err = h.write(name, data, mode, time.Time{})
-		}
-		if f.err = cmp.Or(f.err, err); err != nil {
-			return
-		}
+func versionOf(real string, info fs.FileInfo) string {
+	return fmt.Sprintf("%s %d %d %o", real, info.Size(), info.ModTime().UnixNano(), info.Mode())
+}
+
+// current reports whether this version of a file was written before and is still there, and then keeps it.
+func (f *filler) current(name, version string) bool {
+	if f.before[name] != version || !home(f.Home).has(name) {
+		return false
 	}
 	f.now[name] = version
+	return true
+}
+
+func (f *filler) put(name, version string, data []byte, mode fs.FileMode) {
+	err := home(f.Home).write(name, data, mode, time.Time{})
+	if f.err = cmp.Or(f.err, err); err == nil {
+		f.now[name] = version
+	}
 }

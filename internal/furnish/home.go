@@ -58,8 +58,8 @@ func (h home) folder(name string) (*os.File, error) {
 }
 
 func (h home) has(name string) bool {
-	f, err := h.open(name, unix.O_PATH)
-	return err == nil && f.Close() == nil
+	fd, err := unix.Openat2(unix.AT_FDCWD, string(h)+"/"+name, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
+	return err == nil && unix.Close(fd) == nil
 }
 
 // read returns a regular file and when it was written, which a sandbox can put back but not forward.

@@ -52,7 +52,7 @@ func (h host) read(path string) string {
 		return ""
 	}
 	data, _ := os.ReadFile(real) // the toolchain, too, goes on without a file that it cannot read
-	return string(data)
+	return strings.ReplaceAll(string(data), "\x00", "")
 }
 
 // installation returns the folder above a program's own, and the file at one of the marks from there. A version
