@@ -110,7 +110,7 @@ func (o *trashOptions) owner() (*state.Workspace, error) {
 }
 
 func (o *trashOptions) open() (*state.Workspace, *undo.Trash, error) {
-	debug.SetGCPercent(400) // nearly all that is read stays in use
+	debug.SetGCPercent(1000) // nearly all that is read stays in use
 	ws, err := o.owner()
 	if err != nil {
 		return nil, nil, err
@@ -202,8 +202,9 @@ func (o *trashOptions) table(cmd *cobra.Command, ws *state.Workspace, trash *und
 		}
 		var minute int64
 		var when string
+		var l trashLine
 		for _, e := range entries {
-			l := trashLine{ID: e.Seq, Session: e.Log.Session, Step: e.Step, What: "overwritten", Path: trash.Name(e.Record), Dir: e.State.IsDir()}
+			l = trashLine{ID: e.Seq, Session: e.Log.Session, Step: e.Step, What: "overwritten", Path: trash.Name(e.Record), Dir: e.State.IsDir()}
 			if l.Files, l.Size = e.Totals(); e.Deleted() {
 				l.What = "deleted"
 			}
@@ -211,7 +212,7 @@ func (o *trashOptions) table(cmd *cobra.Command, ws *state.Workspace, trash *und
 				if l.Time = time.Unix(0, e.Time).UTC(); e.Saved == journal.Whole {
 					l.Copy = e.Copy()
 				}
-				printJSONLine(out, l)
+				printJSONLine(out, &l)
 				continue
 			}
 			if m := e.Time / int64(time.Minute); m != minute {

@@ -16,6 +16,9 @@ import (
 // submodule the folder is its own, below modules/. rootIsGit says that paths
 // start in a git folder, as in the second root of a linked worktree.
 func Split(p string, rootIsGit bool) (dir, rest string, ok bool) {
+	if !rootIsGit && !strings.Contains(p, ".git/") {
+		return "", "", false
+	}
 	if before, after, found := strings.Cut("/"+p, "/.git/"); found {
 		dir, rest = path.Join(".", before, ".git"), after
 	} else if dir, rest = ".", p; !rootIsGit {

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -14,6 +15,8 @@ import (
 	"sync"
 	"time"
 	"unsafe"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/belay-sandbox/belay/internal/hint"
 	"github.com/belay-sandbox/belay/internal/state"
@@ -125,16 +128,22 @@ func Load(ws *state.Workspace) (*History, error) {
 }
 
 func (h *History) read(file string, l *Log) error {
-	data, err := os.ReadFile(file)
+	f, err := os.Open(file)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil // pruned just now
 	}
 	if err != nil {
 		return err
 	}
+	defer f.Close()
+	data := large[byte](int(l.size))
+	n, err := io.ReadFull(f, data)
+	if data = data[:n]; err != nil && !errors.Is(err, io.ErrUnexpectedEOF) && !errors.Is(err, io.EOF) {
+		return err
+	}
 	// The records' strings share data, which nothing changes.
 	all := unsafe.String(unsafe.SliceData(data), len(data))
-	records := make([]Record, bytes.Count(data, []byte{'\n'})+1)
+	records := large[Record](bytes.Count(data, []byte{'\n'}) + 1)
 	h.Records = slices.Grow(h.Records, len(records))
 	offset, number := 0, 0
 	for whole := range strings.Lines(all) {
@@ -142,10 +151,9 @@ func (h *History) read(file string, l *Log) error {
 		raw, rec := data[offset:offset+len(line)], &records[number]
 		offset, number = offset+len(whole), number+1
 		version, isHeader := strings.CutPrefix(line, headerPrefix)
-		_, notVersion := strconv.Atoi(version)
 		switch {
 		case line == header || line == "":
-		case number == 1 && isHeader && notVersion == nil:
+		case number == 1 && isHeader && version != "" && strings.Trim(version, "0123456789") == "":
 			return hint.Errorf("use the belay that wrote it, or a newer one", "%s has format %s, which this belay cannot read", text.Safe(file), version)
 		case rec.parse(raw, line) == nil:
 			rec.Log = l
@@ -155,6 +163,15 @@ func (h *History) read(file string, l *Log) error {
 		}
 	}
 	return nil
+}
+
+// large makes a slice, on huge pages if it can. Page faults are otherwise a quarter of the time to load a long log.
+func large[T any](n int) []T {
+	s := make([]T, n)
+	if size := n * int(unsafe.Sizeof(s[0])); size > 4<<20 {
+		_ = unix.Madvise(unsafe.Slice((*byte)(unsafe.Pointer(&s[0])), size), unix.MADV_HUGEPAGE)
+	}
+	return s
 }
 
 // IsCurrent reports whether no log has been added, written or pruned since h was loaded.

@@ -206,7 +206,10 @@ func (r *Record) parse(raw []byte, line string) error {
 
 // staysInside reports whether p is empty, or a clean path that does not leave its root.
 func staysInside(p string) bool {
-	return p == "" || p[0] != '/' && p != ".." && !strings.HasPrefix(p, "../") && path.Clean(p) == p
+	if p == "" || p[0] != '/' && p[0] != '.' && p[len(p)-1] != '/' && !strings.Contains(p, "/.") && !strings.Contains(p, "//") {
+		return true // most paths, at a fraction of the cost
+	}
+	return p[0] != '/' && p != ".." && !strings.HasPrefix(p, "../") && path.Clean(p) == p
 }
 
 // columns consumes a line from the left. It takes a third of the time of

@@ -11,7 +11,7 @@ import (
 
 // Safe returns s on one line, with whatever is not printable written as a Go escape.
 func Safe(s string) string {
-	if utf8.ValidString(s) && !strings.ContainsFunc(s, func(r rune) bool { return !strconv.IsGraphic(r) }) {
+	if utf8.ValidString(s) && !strings.ContainsFunc(s, func(r rune) bool { return (r < ' ' || r > '~') && !strconv.IsGraphic(r) }) {
 		return s
 	}
 	var b strings.Builder
@@ -53,13 +53,13 @@ func Command(argv []string) string {
 // Bytes returns a size in binary units: "512 B", "1.5 MiB".
 func Bytes(n int64) string {
 	if n < 1024 {
-		return fmt.Sprintf("%d B", n)
+		return strconv.FormatInt(n, 10) + " B"
 	}
 	size, unit := float64(n)/1024, 0
 	for ; size >= 1024; unit++ {
 		size /= 1024
 	}
-	return fmt.Sprintf("%s %ciB", strings.TrimSuffix(fmt.Sprintf("%.1f", size), ".0"), "KMGTPE"[unit])
+	return strings.TrimSuffix(strconv.FormatFloat(size, 'f', 1, 64), ".0") + " " + "KMGTPE"[unit:unit+1] + "iB"
 }
 
 // Count returns "1 file" or "3 files", for a noun with a regular plural.

@@ -85,9 +85,10 @@ func OpenTrash(ws *state.Workspace) (*Trash, error) {
 		switch rec.Op {
 		case journal.Create, journal.Link, journal.Restore, journal.Rename:
 			name := rec.Path
-			if rec.Op == journal.Rename {
+			switch rec.Op {
+			case journal.Rename:
 				name = rec.To
-			} else if rec.Op == journal.Restore {
+			case journal.Restore:
 				restored[rec.Ref] = true
 			}
 			if _, open := folders[parent(name)]; open {
