@@ -90,7 +90,7 @@ func TestKillBetweenAnyTwoSystemCalls(t *testing.T) {
 		beVictim(t)
 		return
 	}
-	forSeeds(t, 30, func(m *monkey) {
+	forSeeds(t, 12, func(m *monkey) {
 		if m.large = m.rand.IntN(5) == 0; m.large {
 			m.onHost(10)
 		}

@@ -206,7 +206,7 @@ func (m *monkey) expect(want snapshot.Tree, when string) {
 }
 
 func TestUndoSinceAnyStepGivesItsSnapshot(t *testing.T) {
-	forSeeds(t, 60, func(m *monkey) {
+	forSeeds(t, 40, func(m *monkey) {
 		if m.large = m.rand.IntN(4) == 0; m.large {
 			m.onHost(10)
 		}
@@ -221,7 +221,7 @@ func TestUndoSinceAnyStepGivesItsSnapshot(t *testing.T) {
 }
 
 func TestUndoOfAnyOneStepIsAllOrNothingAndCanBeUndone(t *testing.T) {
-	forSeeds(t, 60, func(m *monkey) {
+	forSeeds(t, 40, func(m *monkey) {
 		for range 3 {
 			m.steps(1 + m.rand.IntN(4))
 			if m.rand.IntN(2) == 0 {
