@@ -3,7 +3,6 @@ package policy
 import (
 	"maps"
 	"slices"
-	"strconv"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
@@ -38,8 +37,9 @@ func (l *loader) registries(preset string) *layer {
 			continue
 		}
 		seen[host] = true
+		// Private even for a default registry: some networks point its name at their own cache.
 		allow := func(methods ...string) *yaml.Node {
-			entry := textMapping("domain", host, "private", strconv.FormatBool(source.Own), "reason", "the "+preset+" preset allows downloads only")
+			entry := textMapping("domain", host, "private", "true", "reason", "the "+preset+" preset allows downloads only")
 			entry.Content = append(entry.Content, textNode("methods"), listNode(methods...))
 			allowed.Content = append(allowed.Content, entry)
 			return entry

@@ -2,6 +2,7 @@ package policy_test
 
 import (
 	"fmt"
+	"net/netip"
 	"os"
 	"strings"
 	"testing"
@@ -65,6 +66,7 @@ func TestRegistriesDefaultToTheInstallations(t *testing.T) {
 	p := withToolchains(t, nil)
 	connects(t, p, policy.Allow, "GET https://proxy.go.test/x", "GET https://sum.go.test/x", "GET https://npm.test/x", "POST https://npm.test/-/npm/v1/security/advisories/bulk")
 	connects(t, p, policy.Deny, "PUT https://npm.test/x", "POST https://npm.test/-/v1/login", "PUT https://proxy.go.test/x", "direct")
+	same(t, p.Address(policy.Host{Name: "npm.test"}, 443, netip.MustParseAddr("10.0.0.1")).Effect, policy.Allow)
 }
 
 func TestRegistriesComeFromTheUser(t *testing.T) {

@@ -20,7 +20,6 @@ import (
 // A Source is a place to download from.
 type Source struct {
 	URL      *url.URL // without a password
-	Own      bool     // chosen by the user, so it may be on a private network
 	Secret   string   // the token or password that it wants, if any
 	Variable string   // what Settings.Files calls the secret
 }
@@ -33,14 +32,14 @@ type Settings struct {
 }
 
 // add notes a source, if text is one. It returns the URL's user apart.
-func (s *Settings) add(text, tool string, own bool) (*Source, *url.Userinfo) {
+func (s *Settings) add(text, tool string) (*Source, *url.Userinfo) {
 	u, err := url.Parse(strings.TrimSpace(text))
 	if err != nil || u.Scheme != "https" && u.Scheme != "http" || u.Hostname() == "" {
 		return nil, nil
 	}
 	user := u.User
 	u.User = nil
-	s.Sources = append(s.Sources, Source{URL: u, Own: own, Variable: fmt.Sprintf("BELAY_%s_SECRET_%d", tool, len(s.Sources)+1)})
+	s.Sources = append(s.Sources, Source{URL: u, Variable: fmt.Sprintf("BELAY_%s_SECRET_%d", tool, len(s.Sources)+1)})
 	return &s.Sources[len(s.Sources)-1], user
 }
 
@@ -107,7 +106,7 @@ func Go(workspace hostexec.Writable) Settings {
 		if !strings.Contains(entry, "://") && strings.ContainsAny(entry, ".:/") { // not "direct" or "off"
 			text = "https://" + strings.TrimSpace(entry)
 		}
-		source, user := s.add(text, "GO", s.Env["GOPROXY"] != "")
+		source, user := s.add(text, "GO")
 		if source == nil {
 			continue
 		}
@@ -122,12 +121,12 @@ func Go(workspace hostexec.Writable) Settings {
 	}
 	// "name", "name+key" or "name+key URL"
 	if words := strings.Fields(cmp.Or(s.Env["GOSUMDB"], defaults["GOSUMDB"])); len(words) > 1 {
-		if source, user := s.add(words[1], "GO", true); user != nil {
+		if source, user := s.add(words[1], "GO"); user != nil {
 			s.Env["GOSUMDB"] = words[0] + " " + source.URL.String()
 		}
 	} else if len(words) == 1 && words[0] != "off" {
 		name, _, _ := strings.Cut(words[0], "+")
-		s.add("https://"+name, "GO", s.Env["GOSUMDB"] != "")
+		s.add("https://"+name, "GO")
 	}
 	if logins != "" {
 		s.Files = map[string]string{".netrc": logins}
@@ -163,7 +162,7 @@ func NPM(workspace hostexec.Writable) Settings {
 		"node_modules/npm-registry-fetch/lib/default-opts.js", "../npm-registry-fetch/lib/default-opts.js") // the second is Debian's
 	_, standard, _ := strings.Cut(shipped, "registry: '")
 	standard, _, _ = strings.Cut(standard, "'")
-	s.add(standard, "NPM", false) // lock files name it, whatever the mirror
+	s.add(standard, "NPM") // lock files name it, whatever the mirror
 
 	values := assignments(h.read(filepath.Join(root, "../../../etc/npmrc")))
 	maps.Copy(values, assignments(h.read(cmp.Or(npmVariable("userconfig"), os.Getenv("HOME")+"/.npmrc"))))
@@ -173,8 +172,7 @@ func NPM(workspace hostexec.Writable) Settings {
 		if name != "registry" && (!strings.HasPrefix(name, "@") || !strings.HasSuffix(name, ":registry")) {
 			continue
 		}
-		value := expand(values[name])
-		source, user := s.add(value, "NPM", value != standard)
+		source, user := s.add(expand(values[name]), "NPM")
 		if source == nil {
 			continue
 		}
