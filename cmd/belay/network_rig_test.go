@@ -116,7 +116,11 @@ type netSession struct {
 }
 
 func (n *netRig) start(flags ...string) *netSession {
-	cmd := exec.Command("belay", n.runArgs(append(flags, "--timeout", "3m", "--", "sh")...)...)
+	return n.startShell(n.runArgs(append(flags, "--timeout", "3m", "--", "sh")...)...)
+}
+
+func (n *netRig) startShell(args ...string) *netSession {
+	cmd := exec.Command("belay", args...)
 	cmd.Dir, cmd.Stderr = n.dir, n.t.Output()
 	in, err := cmd.StdinPipe()
 	testenv.Must(n.t, err)
