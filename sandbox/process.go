@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -37,7 +38,7 @@ type Cmd struct {
 	// Env holds NAME=value pairs to add to the environment that the policy gives.
 	Env []string
 
-	// A nil stream is empty. If one is a terminal, the command gets a terminal of the sandbox's own, joined to it.
+	// A nil stream is /dev/null. If one is a terminal, the command gets a terminal of the sandbox's own, joined to it.
 	Stdin          io.Reader
 	Stdout, Stderr io.Writer
 
@@ -49,6 +50,8 @@ type Cmd struct {
 	// Suspend, if set, lets Ctrl-Z stop the command. The whole sandbox then stands still until Suspend returns.
 	// Only one command of a sandbox may have it.
 	Suspend func()
+
+	caller int // the `belay exec` whose streams these are
 }
 
 // A Process is a command that has started.
@@ -64,7 +67,7 @@ type Process struct {
 
 // Run runs a command to its end, and returns the status that `belay run` would exit with. A command that fails by
 // itself is no error. There is one if it could not start (125), was refused (126) or not found (127), ran out of
-// time (124), hit a limit, or was killed because ctx or the sandbox ended.
+// time (124), hit a limit, lost input or output on the way, or was killed because ctx or the sandbox ended.
 func (s *Sandbox) Run(ctx context.Context, c Cmd) (status int, err error) {
 	p, err := s.Spawn(ctx, c)
 	if err != nil {
@@ -132,8 +135,10 @@ func (s *Sandbox) Spawn(ctx context.Context, c Cmd) (*Process, error) {
 		defer cancel(nil)
 		p.follow(ctx, c.Suspend)
 		exited(p.status)
-		p.streams.Close()
-		p.conclude(ctx)
+		lost := p.streams.Close()
+		if p.conclude(ctx); lost != nil {
+			p.status, p.err = cmp.Or(p.status, statusFailed), errors.Join(p.err, lost)
+		}
 		if c.Agent {
 			s.agentStatus.Store(&p.status)
 		}
@@ -143,7 +148,9 @@ func (s *Sandbox) Spawn(ctx context.Context, c Cmd) (*Process, error) {
 
 func (p *Process) start(ctx context.Context, c Cmd, meter func(int) int) (exited func(status int), err error) {
 	s := p.sandbox
-	p.streams, err = stdio.Connect(stdio.Config{In: c.Stdin, Out: c.Stdout, Err: c.Stderr, Terminal: s.jail.Terminal, Meter: meter})
+	p.streams, err = stdio.Connect(stdio.Config{
+		In: c.Stdin, Out: c.Stdout, Err: c.Stderr, Terminal: s.jail.Terminal, Null: s.jail.Null, Caller: c.caller, Meter: meter,
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -163,7 +170,7 @@ func (p *Process) start(ctx context.Context, c Cmd, meter func(int) int) (exited
 		return nil
 	})
 	if err != nil {
-		p.streams.Close()
+		_ = p.streams.Close() // nothing was passed on
 		if ended := s.Err(); ended != nil {
 			return nil, ended
 		}

@@ -56,7 +56,7 @@ func (s *Sandbox) runFor(conn *wire.Conn, request control.ExecRequest, fds []int
 		streams[i] = os.NewFile(uintptr(fd), "stream")
 		defer streams[i].Close()
 	}
-	c := Cmd{Args: request.Args, Env: request.Env, Stdin: streams[0], Stdout: streams[1], Stderr: streams[2]}
+	c := Cmd{Args: request.Args, Env: request.Env, Stdin: streams[0], Stdout: streams[1], Stderr: streams[2], caller: request.PID}
 	if dir, err := filepath.Rel(s.workspace.Root, request.Cwd); err == nil && filepath.IsLocal(dir) {
 		c.Dir = dir
 	}

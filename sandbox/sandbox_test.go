@@ -12,6 +12,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"testing/iotest"
 
 	"github.com/belay-sandbox/belay/internal/testenv"
 	"github.com/belay-sandbox/belay/policy"
@@ -58,6 +59,15 @@ func TestCommandsRunAtOnceWithTheirOwnStreams(t *testing.T) {
 		})
 	}
 	all.Wait()
+}
+
+func TestInputThatIsCutShortIsAnError(t *testing.T) {
+	s, broken := start(t, "", sandbox.Config{}), errors.New("broken")
+	c := sh("cat")
+	c.Stdin = iotest.ErrReader(broken)
+	if status, err := s.Run(t.Context(), c); status != 125 || !errors.Is(err, broken) {
+		t.Errorf("status %d, %v", status, err)
+	}
 }
 
 func TestContextKillsOnlyItsCommand(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -29,6 +30,8 @@ func (f *runFlags) runDetached(args []string) error {
 	if os.Getenv(stayingVariable) != "" {
 		return f.stayBehind(args)
 	}
+	// An inherited pipe or lock would be held for as long as the sandbox lives.
+	_ = unix.CloseRange(readyFD, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC) // a kernel without it starts no sandbox
 	ready, theirs, err := os.Pipe()
 	if err != nil {
 		return exitWith(statusFailed, err)

@@ -44,7 +44,7 @@ func execIn(name string, args []string) (int, error) {
 		return statusFailed, err
 	}
 	defer conn.Close()
-	request := control.ExecRequest{Args: args, Cwd: realCwd()}
+	request := control.ExecRequest{Args: args, Cwd: realCwd(), PID: os.Getpid()}
 	if term := os.Getenv("TERM"); term != "" {
 		request.Env = []string{"TERM=" + term} // this terminal may be of another kind than the sandbox's first
 	}

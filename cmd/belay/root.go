@@ -7,6 +7,7 @@ import (
 	"runtime/debug"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 	"golang.org/x/term"
 
 	"github.com/belay-sandbox/belay/internal/hint"
@@ -51,8 +52,9 @@ func rootCommand() *cobra.Command {
 		Example: `  belay run -- claude    # work in this repository, sandboxed
   belay log              # see what it did
   belay undo             # take it back`,
-		SilenceErrors: true,
-		SilenceUsage:  true,
+		SilenceErrors:     true,
+		SilenceUsage:      true,
+		PersistentPreRunE: refuseEmptyFlags,
 	}
 	root.PersistentFlags().StringVarP(&g.dir, "workspace", "C", "",
 		"use `DIR` as the workspace (default: the nearest folder upward with belay.yaml or .git)")
@@ -79,6 +81,16 @@ func addCompletion(root *cobra.Command) {
 	for _, shell := range cmd.Commands() {
 		shell.Example = examples[shell.Name()]
 	}
+}
+
+// refuseEmptyFlags keeps an unset variable, as in --policy "$FILE", from choosing the default.
+func refuseEmptyFlags(cmd *cobra.Command, _ []string) (err error) {
+	cmd.Flags().Visit(func(f *pflag.Flag) {
+		if value := f.Value.String(); value == "" || value == "[]" {
+			err = cmd.FlagErrorFunc()(cmd, fmt.Errorf("--%s has an empty value", f.Name))
+		}
+	})
+	return err
 }
 
 func flagError(cmd *cobra.Command, err error) error {

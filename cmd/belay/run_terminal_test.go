@@ -108,6 +108,25 @@ func TestInteractiveShellHasJobControl(t *testing.T) {
 	}
 }
 
+func TestBackgroundJobLeavesTheTerminalToTheShell(t *testing.T) {
+	w := openShellWindow(t, testenv.Isolate(t))
+	mustRun(t, w.dir, "belay", "run", "--detach", "--name", "box")
+	t.Cleanup(func() { _ = exec.Command("belay", "stop", "box").Run() })
+	for _, start := range []string{"belay run -q --", "belay exec box --"} {
+		// The shell's loop sets no modes, so any change is the job's.
+		w.enter("clear; rm -f up; before=$(stty -g); " + start + ` sh -c 'touch up; read -r line; echo job got $line' & ` +
+			`until [ -e up ]; do sleep 0.05; done; sleep 0.3; [ $before = $(stty -g) ] && echo same modes`)
+		w.expect("same modes")
+		w.enter("echo at home")
+		w.expect("at home")
+		w.enter("fg")
+		w.expect(start)
+		w.enter("this")
+		w.expect("job got this")
+		w.expectPrompt()
+	}
+}
+
 func TestPipedOutputStaysExactOnATerminal(t *testing.T) {
 	w := openShellWindow(t, testenv.Isolate(t))
 	w.enter(`belay run -q -- sh -c 'echo out; echo err >&2' | od -An -tx1`)

@@ -75,6 +75,47 @@ func TestStreamsPassExactlyAndSeparately(t *testing.T) {
 	}
 }
 
+// rg, for one, searches its stdin instead of the folder if that is a pipe.
+func TestDevNullStaysADeviceThatCannotBeChanged(t *testing.T) {
+	dir := testenv.Isolate(t)
+	for _, isolation := range []string{"full", "minimal"} {
+		mustRun(t, dir, "sh", "-c", `belay run -q --isolation $0 -- sh -ec 'test -c /dev/stdin; test -c /dev/stdout; echo; cat' </dev/null >/dev/null`, isolation)
+	}
+	if o := inSandbox(t, dir, "touch -c /dev/stdin"); !strings.Contains(o.stderr, "Read-only") {
+		t.Errorf("it is the host's: %+v", o)
+	}
+}
+
+func TestLostOutputIsAFailure(t *testing.T) {
+	dir := testenv.Isolate(t)
+	if o := runIn(t, dir, "sh", "-c", "belay run -q -- echo result >/dev/full"); o.status != statusFailed || !strings.Contains(o.stderr, "stdout: write") {
+		t.Errorf("a full disk: %+v", o)
+	}
+	if o := runIn(t, dir, "sh", "-c", `belay run -q "$0" -- yes | head -1`, policyFlag(t, "limits: {output: 1GB}")); o.stderr != "" {
+		t.Errorf("a reader that has had enough: %+v", o)
+	}
+}
+
+func TestDetachedSandboxLetsGoOfInheritedDescriptors(t *testing.T) {
+	dir := testenv.Isolate(t)
+	testenv.Need(t, "flock")
+	t.Cleanup(func() { _ = exec.Command("belay", "stop", "box").Run() })
+	mustRun(t, dir, "flock", "lock", "belay", "run", "--detach", "--name", "box")
+	mustRun(t, dir, "flock", "--nonblock", "lock", "belay", "exec", "box", "true")
+}
+
+func TestEmptyFlagDoesNotChooseTheDefault(t *testing.T) {
+	dir := testenv.Isolate(t)
+	for _, flag := range []string{"--policy", "-C", "--timeout", "--preset", "--isolation", "--name"} {
+		if o := runIn(t, dir, "belay", "run", flag, "", "--", "true"); o.status != statusFailed || !strings.Contains(o.stderr, "empty value") {
+			t.Errorf("%s: %+v", flag, o)
+		}
+	}
+	if o := runIn(t, dir, "belay", "home", "reset", "--shared", ""); o.status != statusMisuse {
+		t.Errorf("home reset: %+v", o)
+	}
+}
+
 func TestSignalsReachTheCommand(t *testing.T) {
 	dir := testenv.Isolate(t)
 	for name, sig := range map[string]syscall.Signal{"TERM": syscall.SIGTERM, "HUP": syscall.SIGHUP, "USR1": syscall.SIGUSR1} {

@@ -14,6 +14,7 @@ type ExecRequest struct {
 	Args []string
 	Cwd  string // the caller's, on the host
 	Env  []string
+	PID  int // the caller's, which tells whether it has its terminal in the foreground
 }
 
 // ExecResult is how it ended.

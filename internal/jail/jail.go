@@ -193,6 +193,11 @@ func (j *Jail) Proc() int { return j.proc }
 // Root returns a descriptor of the sandbox's root folder. It is valid from Build to Close.
 func (j *Jail) Root() int { return j.root }
 
+// Null opens the sandbox's /dev/null. A command run by root could chmod the host's, given a descriptor of it.
+func (j *Jail) Null() (int, error) {
+	return unix.Openat(j.root, "dev/null", unix.O_RDWR|unix.O_CLOEXEC, 0)
+}
+
 // Listener returns the seccomp listener, which the caller is to close, or -1 if none was asked for.
 func (j *Jail) Listener() int { return j.listener }
 

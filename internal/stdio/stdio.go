@@ -1,6 +1,7 @@
 // Package stdio connects a command's three streams to the caller's. It does not trust the command with anything that
 // leads back to the host: a terminal is replaced by one of the sandbox's own (input can be injected into a terminal),
-// and a file by a pipe (through /proc/self/fd it could be reopened for writing). Pipes and sockets pass as they are.
+// and a file by a pipe (through /proc/self/fd it could be reopened for writing). Pipes and sockets pass as they are,
+// and /dev/null becomes the sandbox's own, since programs such as rg act differently on a pipe.
 package stdio
 
 import (
@@ -10,6 +11,7 @@ import (
 	"os"
 	"reflect"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -23,6 +25,10 @@ type Config struct {
 
 	// Terminal makes a pseudo-terminal inside the sandbox.
 	Terminal func() (master, slave int, err error)
+	// Null opens the sandbox's /dev/null.
+	Null func() (int, error)
+	// Caller is the process whose streams these are, if it is not this one.
+	Caller int
 	// Meter, if set, is told of all output before it is passed on, and returns how much of it may be.
 	Meter func(n int) int
 }
@@ -39,6 +45,7 @@ type Streams struct {
 	copying sync.WaitGroup
 	feed    func()
 	unfeed  func()
+	lost    atomic.Pointer[error] // the first failure that the command cannot have noticed
 }
 
 // Connect prepares the streams. Call Started once the command has them, and Close in any case.
@@ -47,13 +54,18 @@ func Connect(c Config) (*Streams, error) {
 	inFile, _ := c.In.(*os.File)
 	outFile, _ := c.Out.(*os.File)
 	errFile, _ := c.Err.(*os.File)
+	absent := [...]bool{c.In == nil, c.Out == nil, c.Err == nil}
 	for i, f := range []*os.File{inFile, outFile, errFile} {
 		var err error
 		switch kind := kindOf(f); {
 		case kind == kindFolder:
 			err = errors.New("it is a folder, through which the host could be reached")
 		case kind == kindTerminal:
-			err = s.connectTerminal(i, f, c.Terminal)
+			err = s.connectTerminal(i, f, c)
+		case (kind == kindNull || absent[i]) && (i == 0 || c.Meter == nil):
+			if s.FDs[i], err = c.Null(); err == nil {
+				s.theirs = append(s.theirs, s.FDs[i])
+			}
 		case kind == kindPipe && (i == 0 || c.Meter == nil):
 			s.FDs[i] = descriptor(f)
 		case i == 0:
@@ -66,14 +78,25 @@ func Connect(c Config) (*Streams, error) {
 			err = s.connectOutput(2, c.Err)
 		}
 		if err != nil {
-			s.Close()
-			return nil, fmt.Errorf("cannot pass on %s: %w", [...]string{"stdin", "stdout", "stderr"}[i], err)
+			_ = s.Close() // nothing was passed on yet
+			return nil, streamError(i, err)
 		}
 	}
 	if s.tty != nil {
-		s.copyOut(s.tty.master, s.tty.screen())
+		s.copyOut(s.tty.master, s.tty.screen(), func(error) {}) // the user has hung up
 	}
 	return s, nil
+}
+
+func streamError(i int, err error) error {
+	return fmt.Errorf("cannot pass on %s: %w", [...]string{"stdin", "stdout", "stderr"}[i], err)
+}
+
+// lose notes why stream i was cut short. A reader that has had enough is no failure.
+func (s *Streams) lose(i int, err error) {
+	if err != nil && !errors.Is(err, syscall.EPIPE) && !errors.Is(err, os.ErrClosed) && !errors.Is(err, io.ErrClosedPipe) {
+		s.lost.CompareAndSwap(nil, new(streamError(i, err)))
+	}
 }
 
 type kind int
@@ -83,6 +106,7 @@ const (
 	kindPipe
 	kindTerminal
 	kindFolder
+	kindNull
 )
 
 // descriptor is f.Fd, which would switch a shared description to blocking.
@@ -105,6 +129,9 @@ func kindOf(f *os.File) kind {
 	case unix.S_IFIFO, unix.S_IFSOCK:
 		return kindPipe
 	case unix.S_IFCHR:
+		if st.Rdev == unix.Mkdev(1, 3) {
+			return kindNull
+		}
 		if _, err := unix.IoctlGetTermios(descriptor(f), unix.TCGETS); err == nil {
 			return kindTerminal
 		}
@@ -143,11 +170,11 @@ func (s *Streams) connectInput(from io.Reader, file *os.File) error {
 	if err != nil {
 		return err
 	}
-	if from == nil {
-		return to.Close()
-	}
 	s.feed = func() {
-		_, _ = io.Copy(to, from) // ends when the command stops reading, as with any pipe
+		// It ends when the command stops reading, as with any pipe. An inherited file may well be unreadable.
+		if _, err := io.Copy(to, from); file == nil {
+			s.lose(0, err)
+		}
 		_ = to.Close()
 	}
 	s.unfeed = func() { _ = to.Close() }
@@ -188,13 +215,13 @@ func (s *Streams) connectOutput(i int, to io.Writer) error {
 		if to == nil {
 			to = io.Discard
 		}
-		s.copyOut(from, to)
+		s.copyOut(from, to, func(err error) { s.lose(i, err) })
 	}
 	return err
 }
 
 // copyOut passes output on until Close, and then what was still waiting.
-func (s *Streams) copyOut(from *os.File, to io.Writer) {
+func (s *Streams) copyOut(from *os.File, to io.Writer, failed func(error)) {
 	s.outputs = append(s.outputs, from)
 	s.copying.Add(1)
 	go func() {
@@ -205,6 +232,7 @@ func (s *Streams) copyOut(from *os.File, to io.Writer) {
 				n = s.meter(n)
 			}
 			_, err := to.Write(buf[:n])
+			failed(err)
 			return err
 		}
 		var err error
@@ -250,8 +278,9 @@ func (s *Streams) release() {
 	s.theirs = nil
 }
 
-// Close passes on the last output and puts the terminal back as it was.
-func (s *Streams) Close() {
+// Close passes on the last output and puts the terminal back as it was. It reports input or output that was
+// lost on the way, as to a full disk.
+func (s *Streams) Close() error {
 	s.release()
 	if s.unfeed != nil {
 		s.unfeed()
@@ -266,4 +295,8 @@ func (s *Streams) Close() {
 	if s.tty != nil {
 		s.tty.close()
 	}
+	if err := s.lost.Load(); err != nil {
+		return *err
+	}
+	return nil
 }

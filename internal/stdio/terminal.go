@@ -1,7 +1,9 @@
 package stdio
 
 import (
+	"bytes"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"sync"
@@ -18,7 +20,8 @@ const leaveFullScreen = "\x1b[?1047l\x1b[?25h\x1b[?1000l\x1b[?1002l\x1b[?1003l\x
 type terminal struct {
 	user     *os.File // where the size comes from and the output goes
 	keyboard *os.File // stdin, if it is a terminal
-	piped    bool     // stdout is not: the next program in the pipeline may be using the terminal too
+	caller   int
+	piped    bool // stdout is not: the next program in the pipeline may be using the terminal too
 	master   *os.File
 	slave    int // kept open, so that the master reads on while the command has it closed
 	wake     int // an eventfd that ends relayInput
@@ -29,21 +32,21 @@ type terminal struct {
 	suspended bool
 }
 
-func (s *Streams) connectTerminal(i int, user *os.File, open func() (int, int, error)) error {
+func (s *Streams) connectTerminal(i int, user *os.File, c Config) error {
 	if s.tty == nil {
-		master, slave, err := open()
+		master, slave, err := c.Terminal()
 		if err != nil {
 			return err
 		}
 		err = unix.SetNonblock(master, true)
 		wake, wakeErr := unix.Eventfd(0, unix.EFD_CLOEXEC)
-		s.tty = &terminal{user: user, piped: true, master: os.NewFile(uintptr(master), "terminal"), slave: slave, wake: wake}
+		s.tty = &terminal{user: user, caller: c.Caller, piped: true, master: os.NewFile(uintptr(master), "terminal"), slave: slave, wake: wake}
 		s.Terminal = i
 		if err = errors.Join(err, wakeErr); err != nil {
 			return err
 		}
 		// In the background the modes are those of the shell's line editor, and the defaults serve better.
-		if modes, err := unix.IoctlGetTermios(descriptor(user), unix.TCGETS); err == nil && foreground(user) {
+		if modes, err := unix.IoctlGetTermios(descriptor(user), unix.TCGETS); err == nil && s.tty.foreground(user) {
 			_ = unix.IoctlSetTermios(slave, unix.TCSETS, modes)
 		}
 		s.Resize()
@@ -68,10 +71,19 @@ func (t *terminal) screen() io.Writer {
 	return t.user
 }
 
-// foreground reports whether this process may read f and set its modes without being stopped for it.
-func foreground(f *os.File) bool {
-	group, err := unix.IoctlGetInt(descriptor(f), unix.TIOCGPGRP)
-	return err != nil || group == unix.Getpgrp() // an error: it is not our controlling terminal
+// foreground reports whether the caller could read f and set its modes without being stopped for it.
+func (t *terminal) foreground(f *os.File) bool {
+	if t.caller == 0 {
+		group, err := unix.IoctlGetInt(descriptor(f), unix.TIOCGPGRP)
+		return err != nil || group == unix.Getpgrp() // an error: it is not our controlling terminal
+	}
+	// The kernel answers that question only within the terminal's own session.
+	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", t.caller))
+	var state string
+	var parent, group, session, controlling, inFront int
+	_, err := fmt.Sscan(string(stat[bytes.LastIndexByte(stat, ')')+1:]), &state, &parent, &group, &session, &controlling, &inFront)
+	device, _ := unix.IoctlGetUint32(descriptor(f), unix.TIOCGDEV)
+	return err != nil || uint32(controlling) != device || group == inFront
 }
 
 // Resize gives the sandbox's terminal the size of the user's.
@@ -108,7 +120,7 @@ func (t *terminal) followModes() (read bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	fd := descriptor(t.keyboard)
-	if !foreground(t.keyboard) {
+	if !t.foreground(t.keyboard) {
 		return false
 	}
 	raw := !t.suspended && (!t.piped || t.wantsKeys())
