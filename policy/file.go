@@ -36,7 +36,7 @@ func (p *Policy) byRules(s *subject, e Entry, perm Perm) (d Decision, final bool
 	case f.ReadOnly:
 		return Decision{Deny, "filesystem.read_only", "the workspace is read-only", "run without filesystem.read_only"}, true
 	case p.ownFiles.matches(s) || !e.Dir && p.ownFiles.reaches(e.Path): // a file on the way could be a symlink
-		return policyFileRefusal(), true
+		return policyFileRefusal(s, perm), true
 	}
 	if p.unprotected.matches(s) {
 		return Decision{Effect: Allow, Rule: "filesystem.unprotected"}, true
@@ -54,7 +54,17 @@ func (p *Policy) byRules(s *subject, e Entry, perm Perm) (d Decision, final bool
 	return r.refusal, true
 }
 
-func policyFileRefusal() Decision {
+// policyFileRefusal says how to get on with git, which is what usually runs into a belay.yaml.
+func policyFileRefusal(s *subject, perm Perm) Decision {
+	const reason = "no belay.yaml can be made or changed inside the sandbox, not even by git"
+	switch {
+	case isPolicyFile(s) && perm == Create:
+		return Decision{Deny, "policy", reason, "do it outside, or leave it out of a clone or worktree: make that with --no-checkout, then run in it " +
+			"`git sparse-checkout set --no-cone '/*' '!belay.yaml' && git checkout`"}
+	case isPolicyFile(s):
+		return Decision{Deny, "policy", reason, "do it outside, or give git the paths `. ':!belay.yaml'`; " +
+			"a failed stash has your changes, which `git restore --source=stash -- :/ ':!*belay.yaml'` brings back"}
+	}
 	return Decision{Deny, "policy", "belay's policy and log cannot be changed from inside the sandbox", "change it outside the sandbox"}
 }
 

@@ -299,6 +299,9 @@ func (p *Policy) pathDanger(path string) string {
 	if overlapping(path, "/run") || overlapping(path, "/var/run") {
 		return "sockets there can give full control of the host"
 	}
+	if os.Geteuid() == 0 && overlapping(path, "/etc") {
+		return "exposes what only root may read there, such as passwords and host keys"
+	}
 	home, _ := filepath.EvalSymlinks(os.Getenv("HOME"))
 	for _, name := range strings.Fields(".ssh .gnupg .aws .azure .kube .docker .netrc .npmrc .pypirc .git-credentials .config .local/share/keyrings .mozilla .claude .codex .gemini") {
 		if overlapping(path, filepath.Join(home, name)) {

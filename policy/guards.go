@@ -67,7 +67,7 @@ var guardLists = sync.OnceValue(func() *builtinLists {
 // byGuards says whether a guard takes away a permission that the rules give.
 func (p *Policy) byGuards(s *subject, e Entry, perm Perm) (_ Decision, refused bool) {
 	if perm != Read && isPolicyFile(s) {
-		return policyFileRefusal(), true
+		return policyFileRefusal(s, perm), true
 	}
 	if perm&(Read|Write) != 0 && p.isSecret(s, e) {
 		return secretRefusal(), true

@@ -35,6 +35,9 @@ func (s *Sandbox) announce(p *policy.Policy) {
 	if picked := p.Picked(); len(picked) > 0 {
 		s.notice("using presets: " + strings.Join(picked, ", "))
 	}
+	if outer := s.outerPolicy(); outer != "" {
+		s.notice("warning: " + outer + "/belay.yaml does not apply, as this is a repository of its own; to work under it, pass -C " + outer)
+	}
 	for _, w := range p.Warnings() {
 		s.notice("warning: " + w.Error())
 	}

@@ -30,11 +30,6 @@ type files struct {
 	warmUp  *time.Timer
 }
 
-// closed returns the host folders that only the workspace's own mounts may show.
-func (f *files) closed(s *Sandbox) hostexec.Writable {
-	return hostexec.Writable{s.workspace.Root, s.stateDir}
-}
-
 // planWorkspace returns the mounts that make up the workspace.
 func (s *Sandbox) planWorkspace(p *policy.Policy) ([]jail.Mount, error) {
 	s.mountAt = cmp.Or(p.Filesystem.MountAt, s.workspace.Root)

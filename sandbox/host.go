@@ -42,14 +42,20 @@ func findWorkspace(dir, stateDir string) (root string, err error) {
 	return "", hint.Errorf("change to a project's folder, or name one with -C", "%s cannot be the workspace: %s", root, what)
 }
 
-func writableFolders(root, stateDir string, p *policy.Policy) hostexec.Writable {
-	folders := hostexec.Writable{root, stateDir}
-	for _, m := range p.Filesystem.Mounts {
-		if real, err := filepath.EvalSymlinks(m.Path); err == nil && m.Access == policy.AccessRW {
-			folders = append(folders, real)
+// outerPolicy returns the folder whose belay.yaml would apply but for a nested .git, which a sandbox can make.
+func (s *Sandbox) outerPolicy() string {
+	if s.config.Workspace != "" || s.config.Policy.File != "" {
+		return ""
+	}
+	for dir, home := s.workspace.Root, rootfs.HostHome(); dir != home && dir != "/"; dir = filepath.Dir(dir) {
+		if _, err := os.Lstat(dir + "/belay.yaml"); err == nil {
+			if dir == s.workspace.Root {
+				break
+			}
+			return dir
 		}
 	}
-	return folders
+	return ""
 }
 
 // private returns belay's own files on the host, which must not show inside.
@@ -63,9 +69,12 @@ func (s *Sandbox) private(p *policy.Policy) []string {
 	return paths
 }
 
+// closed returns the host paths that none of the policy's mounts may show.
+func (s *Sandbox) closed(p *policy.Policy) []string { return append(s.private(p), s.workspace.Root) }
+
 // kept returns what no writable mount may hold. A mount has no rules, and a cover in it could be renamed away.
 func (s *Sandbox) kept(p *policy.Policy) []string {
-	paths := slices.Concat(s.private(p), s.files.closed(s))
+	paths := s.closed(p)
 	for _, file := range p.Files() {
 		paths = append(paths, realPath(file))
 	}

@@ -122,7 +122,7 @@ func (s *Sandbox) start(ctx context.Context) error {
 	}
 	s.live.follow(p, s.began)
 	s.gate = gate.New(p, gate.Hooks{Record: s.record, Ask: s.ask, Explain: s.explain, Notice: s.notice})
-	s.writable = writableFolders(s.workspace.Root, s.stateDir, p)
+	s.writable = rootfs.Writable(p.Filesystem, s.workspace.Root, s.stateDir)
 	s.tellWhatIsLost(p)
 	if err := s.limitJail(p); err != nil {
 		return err
@@ -218,10 +218,10 @@ func (s *Sandbox) plan(ctx context.Context, p *policy.Policy) (jail.Spec, error)
 	if err != nil {
 		return spec, err
 	}
-	if err := plan.Grant(p.Filesystem, s.files.closed(s), s.kept(p)); err != nil {
+	if err := plan.Grant(p.Filesystem, s.closed(p), s.kept(p)); err != nil {
 		return spec, err
 	}
-	covers := rootfs.Hide(plan.Mounts, slices.Concat(s.files.closed(s), s.private(p))...)
+	covers := rootfs.Hide(plan.Mounts, s.closed(p)...)
 	if len(covers) > 0 && s.config.Isolation == Minimal {
 		return spec, errNeedsNamespaces("hiding " + covers[0].Source)
 	}

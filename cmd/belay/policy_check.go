@@ -12,7 +12,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/belay-sandbox/belay/internal/hostexec"
+	"github.com/belay-sandbox/belay/internal/rootfs"
 	"github.com/belay-sandbox/belay/internal/state"
 	"github.com/belay-sandbox/belay/internal/text"
 	"github.com/belay-sandbox/belay/policy"
@@ -90,17 +90,11 @@ func trackedFiles(ctx context.Context, p *policy.Policy) ([]string, error) {
 		return nil, err
 	}
 	root := p.Options().Workspace
-	writable := hostexec.Writable{root, dir}
-	for _, m := range p.Filesystem.Mounts {
-		if real, err := filepath.EvalSymlinks(m.Path); err == nil && m.Access == policy.AccessRW {
-			writable = append(writable, real)
-		}
-	}
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
 	// The repository may be a stranger's. Its config could make ls-files run a monitor or a hook, or fetch a
 	// missing tree of a sparse index through a program of its choice.
-	git, err := writable.Command(ctx, "git", "-C", root, "-c", "core.fsmonitor=", "-c", "core.hooksPath=/dev/null", "ls-files", "-z")
+	git, err := rootfs.Writable(p.Filesystem, root, dir).Command(ctx, "git", "-C", root, "-c", "core.fsmonitor=", "-c", "core.hooksPath=/dev/null", "ls-files", "-z")
 	if err != nil {
 		return nil, err
 	}

@@ -1,6 +1,7 @@
 package jail
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -168,12 +169,12 @@ func newFS(fstype string, attrs int, options ...string) (int, error) {
 	defer unix.Close(fs)
 	for _, option := range options {
 		if key, value, ok := strings.Cut(option, "="); ok {
-			err = errors.Join(err, unix.FsconfigSetString(fs, key, value))
+			err = cmp.Or(err, unix.FsconfigSetString(fs, key, value))
 		} else {
-			err = errors.Join(err, unix.FsconfigSetFlag(fs, key))
+			err = cmp.Or(err, unix.FsconfigSetFlag(fs, key))
 		}
 	}
-	if err = errors.Join(err, unix.FsconfigCreate(fs)); err != nil {
+	if err = cmp.Or(err, unix.FsconfigCreate(fs)); err != nil {
 		return -1, err
 	}
 	return unix.Fsmount(fs, unix.FSMOUNT_CLOEXEC, attrs)

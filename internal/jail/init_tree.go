@@ -58,13 +58,20 @@ func buildTree(spec *Spec, trees []int, serve func(i, fd int)) error {
 			return err
 		}
 		if err != nil && (!m.Optional || !errors.Is(err, unix.EROFS)) {
-			return fmt.Errorf("cannot mount %s in the sandbox: %w", m.Target, err)
+			return hint.Errorf(t.mountHint(m, err), "cannot mount %s in the sandbox: %w", m.Target, err)
 		}
 	}
 	if err := t.finish(); err != nil {
 		return fmt.Errorf("cannot enter the sandbox's root: %w", err)
 	}
 	return nil
+}
+
+func (t *tree) mountHint(m Mount, err error) string {
+	if errors.Is(err, unix.EROFS) || errors.Is(err, unix.ENOENT) && t.holder(m.Target) == Fuse {
+		return "it does not exist, and the folder above is not belay's to change: make it first, or choose another place"
+	}
+	return askDoctor
 }
 
 func (t *tree) begin() (err error) {

@@ -3,6 +3,7 @@ package rootfs
 import (
 	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
 
 	"github.com/belay-sandbox/belay/internal/hint"
@@ -10,6 +11,16 @@ import (
 	"github.com/belay-sandbox/belay/internal/jail"
 	"github.com/belay-sandbox/belay/policy"
 )
+
+// Writable returns the host folders that a sandbox can change: the given ones, and those of its rw mounts.
+func Writable(f policy.Filesystem, folders ...string) hostexec.Writable {
+	for _, m := range f.Mounts {
+		if real, err := filepath.EvalSymlinks(m.Path); err == nil && m.Access == policy.AccessRW {
+			folders = append(folders, real)
+		}
+	}
+	return folders
+}
 
 // Grant adds the policy's mounts, sockets and devices. None may lead into or through one of the closed folders,
 // and none that is writable may hold one of the kept paths.
@@ -20,15 +31,17 @@ func (p *Plan) Grant(f policy.Filesystem, closed hostexec.Writable, kept []strin
 	// Reversed, so that of two for one path the upper layer's is on top.
 	for _, m := range slices.Backward(f.Mounts) {
 		if m.Access == policy.AccessTmpfs {
-			if closed.Holds(m.Path) || m.Path == "/" {
-				return errClosed("filesystem.mounts", m.Path)
+			if err := p.tmpfs(m.Path, closed); err != nil {
+				return err
 			}
-			p.add(jail.Mount{Kind: jail.Tmpfs, Target: m.Path, Size: p.config.TmpSize})
 			continue
 		}
 		real, err := p.grant("filesystem.mounts", m.Path, kinds[m.Access], closed)
 		if err != nil {
 			return err
+		}
+		if real == "/dev" {
+			return hint.Errorf("name each device in filesystem.devices", "filesystem.mounts: the sandbox needs /dev for itself")
 		}
 		for _, path := range kept {
 			if m.Access == policy.AccessRW && hostexec.Within(path, real) {
@@ -54,6 +67,23 @@ func (p *Plan) Grant(f policy.Filesystem, closed hostexec.Writable, kept []strin
 			return hint.Errorf("name a device or a folder of them, such as /dev/dri", "filesystem.devices: %s is not beneath /dev", path)
 		}
 	}
+	return nil
+}
+
+// tmpfs empties a folder under each of its names, since it may be meant to hide a part of another mount.
+func (p *Plan) tmpfs(path string, closed hostexec.Writable) error {
+	real, ok := p.config.Writable.Resolve(path)
+	if !ok {
+		real = path
+	}
+	if closed.Holds(real) {
+		return errClosed("filesystem.mounts", path)
+	}
+	if real == "/" || real == "/dev" || slices.ContainsFunc([]string{"/proc", "/dev/pts", "/.belay"}, func(dir string) bool { return hostexec.Within(real, dir) }) {
+		return hint.Errorf("choose another folder", "filesystem.mounts: the sandbox needs %s for itself", path)
+	}
+	p.add(jail.Mount{Kind: jail.Tmpfs, Target: real, Size: p.config.TmpSize})
+	p.alias(path, real)
 	return nil
 }
 
@@ -83,5 +113,5 @@ func (p *Plan) isWritableRoot(path, real string) bool {
 
 func errClosed(key, path string) error {
 	return hint.Errorf("the workspace is there already; for native speed in a part of it, see filesystem.unprotected",
-		"%s: %s would expose the workspace, belay's state, /proc or the whole host", key, path)
+		"%s: %s would expose the workspace, belay's state, trash or log, /proc or the whole host", key, path)
 }
