@@ -219,12 +219,15 @@ func TestClaudeCodesInterfaceWithASharedLogin(t *testing.T) {
 	// It ignores keys for a moment after it has drawn something new.
 	press := func(key, until string) {
 		t.Helper()
+		var pressed time.Time
 		testenv.Eventually(t, "the screen shows "+until, func() bool {
 			if strings.Contains(w.screen(), until) {
 				return true
 			}
-			w.tmux("send-keys", key)
-			time.Sleep(time.Second)
+			if time.Since(pressed) > 10*time.Second { // long enough to be sure that the last one was ignored
+				w.tmux("send-keys", key)
+				pressed = time.Now()
+			}
 			return false
 		})
 	}
