@@ -1,13 +1,12 @@
 # An unattended job on a Go repository: bounded, and unable to push or to edit its own pipeline.
 #   belay run --policy examples/ci.yaml --no-ask --fail-on-deny -- make test
-extends: [strict]
+extends: [go, strict]
 
 filesystem:
   rules:
     - {pattern: "/.github/", permissions: [read], reason: a job does not change its own pipeline}
 
 network:
-  allowed: [gomods.acme.test, sums.acme.test]
   rate: 600/m
 
 env:
@@ -21,6 +20,5 @@ limits: {timeout: 30m, output: 10MiB}
 tests:
   - {write: .github/workflows/test.yml, expect: deny}
   - {write: main.go, expect: allow}
-  - {connect: "gomods.acme.test:443", expect: allow}
   - {connect: "github.com:443", expect: deny}
   - {run: git push origin main, expect: deny}

@@ -1,5 +1,5 @@
 # A Node service with a local database. Copy it to belay.yaml, then run `belay trust`.
-extends: [git-safe]
+extends: [node, git-safe]
 
 filesystem:
   rules:
@@ -19,7 +19,7 @@ filesystem:
 
 network:
   allowed:
-    - {domain: packages.acme.test, methods: [GET, HEAD]}
+    - {domain: api.example.com, methods: [GET, HEAD]}
     - developer.mozilla.org
   host_ports: [5432]
   publish: [3000]
@@ -38,6 +38,6 @@ tests:
   - {read: customer-exports/march.csv, expect: deny}
   - {read: .env, expect: deny}
   - {read: .env.test, expect: allow}
-  - {connect: "GET https://packages.acme.test/react", expect: allow}
-  - {connect: "PUT https://packages.acme.test/react", expect: deny}
+  - {connect: "GET https://api.example.com/orders", expect: allow}
+  - {connect: "PUT https://api.example.com/orders", expect: deny}
   - {run: npm publish, expect: ask}
