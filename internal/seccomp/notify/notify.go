@@ -5,7 +5,6 @@ package notify
 import (
 	"errors"
 	"runtime"
-	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -94,7 +93,7 @@ func (l *Listener) Receive() (*Call, bool) {
 	for {
 		// Receiving without a poll would be simpler, but nothing could interrupt it.
 		fds := [2]unix.PollFd{{Fd: int32(l.fd), Events: unix.POLLIN}, {Fd: int32(l.stop), Events: unix.POLLIN}}
-		if wait(&fds) != 0 {
+		if _, err := unix.Poll(fds[:], -1); err != nil {
 			continue
 		}
 		if fds[1].Revents != 0 || fds[0].Revents&(unix.POLLHUP|unix.POLLNVAL) != 0 {
@@ -141,23 +140,4 @@ func (l *Listener) Stop() { _, _ = unix.Write(l.stop, []byte{1, 0, 0, 0, 0, 0, 0
 func (l *Listener) Close() {
 	unix.Close(l.fd)
 	unix.Close(l.stop)
-}
-
-//go:linkname entersyscallblock runtime.entersyscallblock
-func entersyscallblock()
-
-//go:linkname exitsyscall runtime.exitsyscall
-func exitsyscall()
-
-// wait is poll, but tells the scheduler that it will block. Otherwise the runtime's monitor thread wakes every 20 µs
-// to see whether it does, all through the start of the program that was just let go. The runtime keeps these two
-// names for programs like this one (go.dev/issue/67401).
-//
-//go:nosplit
-//go:norace
-func wait(fds *[2]unix.PollFd) syscall.Errno {
-	entersyscallblock()
-	_, _, errno := syscall.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(fds)), 2, 0, 0, 0, 0)
-	exitsyscall()
-	return errno
 }
