@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -66,7 +65,7 @@ func listSaved(ws *state.Workspace, asJSON bool) error {
 	}
 	for _, a := range saved {
 		if op, target, _ := strings.Cut(a.String(), " "); asJSON {
-			err = cmp.Or(err, json.NewEncoder(os.Stdout).Encode(map[string]string{"op": op, "target": target}))
+			err = cmp.Or(err, printJSON(os.Stdout, map[string]string{"op": op, "target": target}))
 		} else {
 			fmt.Println(a.String())
 		}
@@ -108,6 +107,9 @@ func allowHost(ws *state.Workspace, host, file, code string) error {
 		return err
 	}
 	a := policy.Approval{Host: host}
+	if name, _, _ := strings.Cut(strings.TrimPrefix(host, "http://"), ":"); strings.EqualFold(name, "localhost") {
+		return exitWith(statusNo, hint.Errorf("add the port to network.host_ports to reach the host's", "a sandbox has a localhost of its own"))
+	}
 	if d, err := p.Explain(policy.Test{Connect: host}); err == nil && d.Effect == policy.Deny && !strings.Contains(host, "*") {
 		return exitWith(statusNo, hint.Errorf(d.Hint, "%s would still be refused, by %s: %s", host, d.Rule, d.Reason))
 	}

@@ -2,7 +2,6 @@ package main
 
 import (
 	"bufio"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -107,10 +106,9 @@ func listRequests(asJSON bool) error {
 		}
 		return nil
 	}
-	out := json.NewEncoder(os.Stdout)
 	for _, r := range requests {
 		e := r.Event
-		err := out.Encode(map[string]any{
+		err := printJSON(os.Stdout, map[string]any{
 			"id": r.ID, "session": r.From.ID, "workspace": r.From.Workspace, "deadline": r.Deadline.UTC(), "waiting": r.Waiting,
 			"second_factor": r.Factor, "step": e.Step, "kind": e.Kind, "op": e.Op, "target": e.Target, "to": e.To,
 			"args": e.Args, "dir": e.Dir, "rule": e.Rule, "reason": e.Reason,

@@ -291,6 +291,17 @@ func TestAnAnnouncedQuestionShowsNoSecret(t *testing.T) {
 	}
 }
 
+func TestListingsInJSONHoldNoControlCharacters(t *testing.T) {
+	const name = "a\u009b2J\u202e.mod"
+	s := attend(t, attendedWorkspace(t, askToWrite, map[string]string{name: ""}))
+	job := s.start("echo x | tee *.mod")
+	id := s.asks("write "+name, 1)
+	s.user(0, `"a\u009b2J\u202e.mod"`, "approve", "--list", "--json")
+	s.user(0, "Allowed", "approve", id)
+	job.gives("0")
+	s.user(0, `"a\u009b2J\u202e.mod"`, "diff", "--stat", "--json")
+}
+
 func TestAQuestionNotifiesTheTerminalAndTheDesktop(t *testing.T) {
 	dir := attendedWorkspace(t, askToWrite, map[string]string{"go.mod": ""})
 	bin := testenv.Scratch(t)
@@ -329,6 +340,7 @@ func TestAllowTakesEffectAtOnceAndCanBeRemoved(t *testing.T) {
 	s.start("curl -fsS " + host).gives("22 ")
 	s.user(1, "is not saved", "allow", "--remove", host)
 	s.user(1, "blocked", "allow", "b.test")
+	s.user(1, "host_ports", "allow", "localhost:3000")
 	s.user(2, `belay: "a b" is not a host`, "allow", "a b")
 	s.user(0, "nothing is saved", "allow", "--list")
 }

@@ -51,7 +51,7 @@ func TestWatchAnswersShowsDiffsAndUndoesInATerminal(t *testing.T) {
 	testenv.Need(t, "tmux")
 	const name = "\x1b]0;title\a.mod"
 	s := watched(t, "totp", name)
-	code, socket := enrolThroughCLI(t), filepath.Join(testenv.Scratch(t), "tmux")
+	socket := filepath.Join(testenv.Scratch(t), "tmux")
 	tmux := func(args ...string) string {
 		return mustRun(t, s.dir, "tmux", append([]string{"-u", "-S", socket}, args...)...)
 	}
@@ -87,7 +87,7 @@ func TestWatchAnswersShowsDiffsAndUndoesInATerminal(t *testing.T) {
 	sees("no questions")
 	job = s.start("tee -a *.mod")
 	sees("Code from your authenticator app", "y")
-	tmux("send-keys", code)
+	tmux("send-keys", enrolThroughCLI(t)) // only now, since the code lasts a minute
 	job.gives("0")
 	tmux("send-keys", "q")
 	sees("left with 0")

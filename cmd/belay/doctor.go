@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -128,7 +127,7 @@ func printChecks(checks []doctor.Check, isolation string, asJSON bool) (err erro
 
 func printJSONLines[T any](list []T) (err error) {
 	for _, item := range list {
-		err = errors.Join(err, json.NewEncoder(os.Stdout).Encode(item))
+		err = errors.Join(err, printJSON(os.Stdout, item))
 	}
 	return err
 }

@@ -45,9 +45,7 @@ func (v *policyView) print(value any, format string, args ...any) {
 		fmt.Printf(format, args...)
 		return
 	}
-	out := json.NewEncoder(os.Stdout)
-	out.SetEscapeHTML(false)
-	_ = out.Encode(value) // as with Printf, there is nobody to tell
+	_ = printJSON(os.Stdout, value) // as with Printf, there is nobody to tell
 }
 
 // onlyAfterDash accepts a command after "--", and keeps a file's name from being taken for one.

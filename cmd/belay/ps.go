@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -31,7 +30,7 @@ func psCommand() *cobra.Command {
 				return printSessions(sessions)
 			}
 			for _, s := range sessions {
-				err = errors.Join(err, json.NewEncoder(os.Stdout).Encode(s))
+				err = errors.Join(err, printJSON(os.Stdout, s))
 			}
 			return err
 		},

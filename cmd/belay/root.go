@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"io"
 	"os"
 	"runtime"
 	"runtime/debug"
@@ -10,6 +11,7 @@ import (
 	"github.com/spf13/pflag"
 	"golang.org/x/term"
 
+	"github.com/belay-sandbox/belay/internal/audit"
 	"github.com/belay-sandbox/belay/internal/hint"
 	"github.com/belay-sandbox/belay/internal/state"
 )
@@ -42,6 +44,15 @@ func isTerminal(f *os.File) bool { return term.IsTerminal(int(f.Fd())) }
 
 func useColour(f *os.File) bool {
 	return os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb" && isTerminal(f)
+}
+
+// printJSON writes one line of a --json listing. That too may end up on a terminal.
+func printJSON(w io.Writer, v any) error {
+	line, err := audit.AppendJSON(nil, v)
+	if err == nil {
+		_, err = w.Write(line)
+	}
+	return err
 }
 
 func rootCommand() *cobra.Command {

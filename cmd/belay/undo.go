@@ -2,7 +2,6 @@ package main
 
 import (
 	"bufio"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -233,4 +232,4 @@ func (o *undoOptions) show(plan *undo.Plan) error {
 }
 
 // printJSONLine leaves a failed write to show when out is flushed.
-func printJSONLine(out io.Writer, v any) { _ = json.NewEncoder(out).Encode(v) }
+func printJSONLine(out io.Writer, v any) { _ = printJSON(out, v) }

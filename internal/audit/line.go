@@ -18,11 +18,8 @@ import (
 // appendLine appends an event to b as one line.
 func appendLine(b []byte, e *Event) []byte {
 	if !plainChange(e) {
-		buffer := bytes.NewBuffer(b)
-		encoder := json.NewEncoder(buffer)
-		encoder.SetEscapeHTML(false)
-		_ = encoder.Encode(e) // fails only on a duration that is not a number
-		return append(buffer.Bytes()[:len(b)], EscapeUnprintable(buffer.Bytes()[len(b):])...)
+		b, _ = AppendJSON(b, e) // fails only on a duration that is not a number
+		return b
 	}
 	b = strconv.AppendInt(append(b, `{"v":`...), int64(e.V), 10)
 	b = e.Time.AppendFormat(append(b, `,"time":"`...), time.RFC3339Nano)
@@ -39,9 +36,18 @@ func plainChange(e *Event) bool {
 		!strings.ContainsFunc(e.Session+e.Op+e.Target, func(r rune) bool { return r < ' ' || r > '~' || r == '"' || r == '\\' })
 }
 
-// EscapeUnprintable escapes what JSON lets through and a terminal would act on, such as C1 controls and
-// bidirectional overrides, so that a line is safe to print as it is.
-func EscapeUnprintable(line []byte) []byte {
+// AppendJSON appends a value to b as one line that is safe to print as it is.
+func AppendJSON(b []byte, v any) ([]byte, error) {
+	buffer := bytes.NewBuffer(b)
+	encoder := json.NewEncoder(buffer)
+	encoder.SetEscapeHTML(false)
+	err := encoder.Encode(v)
+	return append(buffer.Bytes()[:len(b)], escapeUnprintable(buffer.Bytes()[len(b):])...), err
+}
+
+// escapeUnprintable escapes what JSON lets through and a terminal would act on, such as C1 controls and
+// bidirectional overrides.
+func escapeUnprintable(line []byte) []byte {
 	if !slices.ContainsFunc(line, func(c byte) bool { return c > '~' }) {
 		return line
 	}
