@@ -103,7 +103,7 @@ func SecretName(path string) bool {
 func secretRefusal() Decision {
 	return Decision{
 		Deny, secretsRule, "its name is that of a secret",
-		"if it is none, or git tracks it (git add -A and git stash then fail), add it to filesystem.guards.secrets.except",
+		"if it holds no secret, or git tracks it, add it to filesystem.guards.secrets.except",
 	}
 }
 

@@ -88,8 +88,9 @@ func explanation(e audit.Event) string {
 	if e.Reason != "" {
 		line += ": " + e.Reason
 	}
-	if e.Hint != "" {
-		line += " (hint for the user: " + e.Hint + ")"
+	// The other hints are about editing the policy. They are long, no use to an agent, and in the log.
+	if strings.HasPrefix(e.Hint, "belay allow ") {
+		line += "; the user can run `" + e.Hint + "`"
 	}
 	return text.Safe(line)
 }

@@ -101,7 +101,7 @@ func (s *Step) Title() string {
 	case s.undo:
 		return "undo " + text.Safe(s.command)
 	case s.agent:
-		return text.Safe(s.command) + " (itself)"
+		return text.Safe(clip(s.command, 40)) + " (itself)" // its first step has it whole
 	}
 	return text.Safe(s.command)
 }
