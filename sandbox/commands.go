@@ -11,7 +11,7 @@ import (
 
 // planCommands makes the command gate, and adds its system call filter.
 func (s *Sandbox) planCommands(spec *jail.Spec) (err error) {
-	s.commands, err = shim.New(shim.Config{Gate: s.gate, NextStep: s.workspace.NextStep, NoMounts: s.config.Isolation == Minimal})
+	s.commands, err = shim.New(shim.Config{Gate: s.gate, NextStep: s.workspace.NextStep, Shared: s.config.Isolation == Minimal})
 	if err != nil {
 		return err
 	}

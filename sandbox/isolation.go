@@ -34,7 +34,8 @@ func (s *Sandbox) tellWhatIsLost(p *policy.Policy) {
 	if level == Minimal {
 		lost = append(lost, "the protection of belay.yaml, which is still checked for trust",
 			"hiding: the names, times and modes of the host's files can be seen, and those of your own changed",
-			"a private process list and /tmp (TMPDIR is private)", "the capture of programs that ignore proxy variables")
+			"a private process list and /tmp (TMPDIR is private)", "a private network: a server listens on the host's",
+			"the capture of programs that ignore proxy variables")
 		abi := jail.Landlock()
 		for _, wall := range []struct {
 			since int

@@ -31,7 +31,7 @@ import (
 type Config struct {
 	Gate     *gate.Gate
 	NextStep func() (uint64, error)
-	NoMounts bool // the sandbox has no mount namespace, and so no place for the shell shim
+	Shared   bool // the sandbox has no namespaces: no place for the shell shim, and the host's network
 }
 
 // Commands is the command gate of one sandbox.
@@ -71,6 +71,7 @@ func New(config Config) (*Commands, error) {
 	c.filter, err = seccomp.New(seccomp.Options{
 		Allow: p.Syscalls.Allow, Deny: p.Syscalls.Deny, Nested: p.Syscalls.NestedSandboxes,
 		Kill: p.Syscalls.Action == policy.ActionKill, Exec: c.mode == policy.GateExec,
+		Root: unix.Geteuid() == 0, HostNetwork: config.Shared,
 	})
 	if err != nil {
 		return nil, err
@@ -87,7 +88,7 @@ func New(config Config) (*Commands, error) {
 }
 
 func (c *Commands) chooseGate(noListener error) error {
-	if c.mode == policy.GateShell && c.config.NoMounts {
+	if c.mode == policy.GateShell && c.config.Shared {
 		return hint.Errorf("use commands.gate: exec, or more isolation", "the shell shim needs a mount namespace")
 	}
 	if noListener == nil {
@@ -103,7 +104,7 @@ func (c *Commands) chooseGate(noListener error) error {
 	case restricts(c.config.Gate.Policy()):
 		return hint.Errorf("set commands.gate: shell to judge shell scripts instead; it does not see programs started without a shell",
 			"command rules cannot be enforced: %s", cause)
-	case c.config.NoMounts:
+	case c.config.Shared:
 		c.mode, loss = policy.GateOff, "commands and "+loss
 	default:
 		c.mode, loss = policy.GateShell, "commands are seen through the shell shim, and "+loss
@@ -130,7 +131,7 @@ func (c *Commands) Nests() bool { return c.filter.Mounts() }
 func (c *Commands) Attach(j *jail.Jail) error {
 	c.jail = j
 	c.fuseDevices = sync.OnceValue(func() map[[2]uint32]bool { return fuseDevices(j.Pid()) })
-	if err := c.steps.processes.open(j.Pid(), j.Proc(), c.config.NoMounts); err != nil {
+	if err := c.steps.processes.open(j.Pid(), j.Proc(), c.config.Shared); err != nil {
 		return fmt.Errorf("preparing to track steps: %w", err)
 	}
 	close(c.attached)
@@ -222,9 +223,11 @@ func (c *Commands) Launch(ctx context.Context, cmd Command, start func() error) 
 	if err := procs.setTag(c.jail.Pid(), a.tag); err != nil {
 		return nil, fmt.Errorf("tagging the command's step: %w", err)
 	}
+	c.steps.expect(a, true)
 	err = start()
 	_ = procs.setTag(c.jail.Pid(), 0) // fails only if init has gone
 	if err != nil {
+		c.steps.expect(a, false)
 		c.record(x.ended(audit.OpEnd, step, time.Now(), nil))
 		return nil, err
 	}

@@ -110,9 +110,17 @@ func (s *steps) launch(x *execution, prog program, agent bool) (*actor, uint64) 
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	a := s.split(0, nil, agent || prog.named, prog)
-	a.launched, a.title = true, x
+	a.title = x
 	s.open(a, audit.OpStep, x)
 	return a, a.step
+}
+
+// expect says whether init is starting an actor's command. Its exec is not judged again, so that must not be
+// left open for a command that never starts.
+func (s *steps) expect(a *actor, starting bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	a.launched = starting
 }
 
 // adopt names the process of a launched command, where no exec will.

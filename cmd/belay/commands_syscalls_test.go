@@ -91,6 +91,7 @@ func TestSyscallsCanBeAddedAndMadeFatal(t *testing.T) {
 		"deny: [getcpu], action: kill":      "137\nENOSYS\n0\n",
 		"deny: [getcpu], allow: [getcpu]":   "EPERM\n0\nENOSYS\n0\n",
 		"deny: [getcpu], allow: [no_such_]": "",
+		"deny: [sendmsg]":                   "",
 	} {
 		g.setPolicy("syscalls: {" + policy + "}")
 		if o := g.bash(script); o.stdout != want || strings.Contains(o.stderr, "getcpu") != (policy != "" && want != "") {
@@ -155,7 +156,7 @@ func TestBubblewrapRunsInsideOnlyIfAllowedAndStaysUnderOurRules(t *testing.T) {
 	testenv.Write(t, g.dir, map[string]string{".env": "A=1\n"})
 	const inner = "touch good; touch bad; cat .env; curl -s -o /dev/null -w %{http_code} http://unlisted.test/"
 	const script = `bwrap --unshare-user --unshare-pid --ro-bind / / --dev /dev --bind "$PWD" "$PWD" sh -c '` + inner + "'; true"
-	if o := g.bash(script); g.has("good") || !strings.Contains(o.stderr, "nested_sandboxes: true") {
+	if o := g.bash(script); g.has("good") || !strings.Contains(o.stderr, "needs syscalls.nested_sandboxes") {
 		t.Errorf("%+v", o)
 	}
 	g.setPolicy(execNoTouch + "syscalls: {nested_sandboxes: true}")
@@ -163,6 +164,52 @@ func TestBubblewrapRunsInsideOnlyIfAllowedAndStaysUnderOurRules(t *testing.T) {
 		t.Errorf("%+v", o)
 	}
 	g.wantFiles("nested", map[string]string{"good": inner, ".env": inner})
+}
+
+// Root owns the files of every cgroup. This only mounts them, and changes none.
+func TestRootCannotMountItsCgroupFromANestedSandbox(t *testing.T) {
+	if os.Geteuid() != 0 {
+		t.Skip("needs root")
+	}
+	g := newGated(t, "syscalls: {nested_sandboxes: true}")
+	testenv.Need(t, "unshare")
+	const script = "for flags in -Urm -UrmC; do unshare $flags mount -r -t cgroup2 none /tmp && echo $flags; done"
+	if o := g.bash(script); o.stdout != "" || !strings.Contains(o.stderr, "a cgroup namespace") {
+		t.Errorf("%+v", o)
+	}
+	g.setPolicy("syscalls: {nested_sandboxes: true, allow: [unshare]}")
+	if o := g.bash(script); o.stdout != "-UrmC\n" {
+		t.Errorf("lifted: %+v", o)
+	}
+}
+
+// Landlock judges only connect, and only for plain TCP.
+func TestMinimalIsolationHasNoOtherWayToATCPPort(t *testing.T) {
+	if jail.Landlock() < 4 {
+		t.Skip("needs Landlock 4, from Linux 6.7")
+	}
+	g := newGated(t, "")
+	testenv.Need(t, "python3")
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	testenv.Must(t, err)
+	defer l.Close()
+	g.program("reach.py", `import socket as s, sys
+to = "127.0.0.1", int(sys.argv[1])
+for name, reach in dict(
+    tcp=lambda: s.socket().connect(to),
+    mptcp=lambda: s.socket(s.AF_INET, s.SOCK_STREAM, 262).connect(to),
+    fastopen=lambda: s.socket().sendto(b"x", s.MSG_FASTOPEN, to),
+).items():
+    try: reach(); print(name)
+    except OSError: pass
+print("tried")`)
+	port := fmt.Sprint(l.Addr().(*net.TCPAddr).Port)
+	if got := mustRun(t, g.dir, "python3", "reach.py", port); !strings.HasPrefix(got, "tcp\n") { // the kernel may lack the others
+		t.Fatalf("outside: %q", got)
+	}
+	if o := runIn(t, g.dir, "belay", "run", "--isolation", "minimal", "--", "python3", "reach.py", port); o.stdout != "tried\n" {
+		t.Errorf("%+v", o)
+	}
 }
 
 // A folder that a host program hands in over a socket is behind no mount, so only Landlock stands before it.

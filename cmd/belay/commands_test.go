@@ -166,6 +166,25 @@ func TestARefusedFirstCommandExitsWith126(t *testing.T) {
 	}
 }
 
+func TestTheStepOfACommandThatNeverStartedPassesNoExec(t *testing.T) {
+	g := newGated(t, execNoTouch)
+	mustRun(t, g.dir, "belay", "run", "--policy", g.policy, "--detach", "--name", "far")
+	t.Cleanup(func() { _ = exec.Command("belay", "stop", "far").Run() })
+	runIn(t, g.dir, "belay", "exec", "far", "--", "touch", "bad")
+	runIn(t, g.dir, "belay", "exec", "far", "--", "absent")
+	testenv.Need(t, "python3")
+	const script = `import os, resource
+soft, hard = resource.getrlimit(10) # RLIMIT_LOCKS
+for earlier in 1, 2:
+    if os.fork() == 0:
+        resource.setrlimit(10, (soft + earlier, hard))
+        os.execv("/bin/touch", ["touch", "bad"])
+    os.wait()`
+	if o := runIn(t, g.dir, "belay", "exec", "far", "--", "python3", "-c", script); g.has("bad") || strings.Count(o.stderr, "PermissionError") != 2 {
+		t.Errorf("%+v", o)
+	}
+}
+
 func TestExecsAreLoggedWithFolderStatusAndDuration(t *testing.T) {
 	g := newGated(t, "env: {set: {MY_TOKEN: hunter2hunter2}}")
 	key := "ghp_" + strings.Repeat("aB3dE6gH9", 4)
@@ -234,7 +253,7 @@ func TestRefusalsAreExplainedOnceAndOnlyAFewTimes(t *testing.T) {
 	testenv.Write(t, g.dir, map[string]string{".env": "A=1\n"})
 	lines := func(s string) int { return strings.Count(s, "belay: refused") }
 	o := g.bash(`sh -c 'cat .env 2>/dev/null; cat .env; echo after >&2'; true`)
-	if lines(o.stderr) != 1 || !strings.HasPrefix(o.stderr, "belay: refused to read .env: ") {
+	if first, _, _ := strings.Cut(o.stderr, "\n"); lines(o.stderr) != 1 || !strings.HasPrefix(first, "belay: refused to read .env: ") || len(first) > 80 {
 		t.Errorf("%+v", o)
 	}
 	if o := g.bash(`sh -c 'for i in 1 2 3 4 5 6 7 8 9; do touch bad$i; done'; touch bad1; true`); lines(o.stderr) != 6 {

@@ -1,6 +1,7 @@
 package seccomp
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"runtime"
@@ -36,9 +37,7 @@ func New(o Options) (*Filter, error) {
 
 // Nests reports whether a process can make a user namespace, and so give itself another root.
 func (f *Filter) Nests() bool {
-	_, clone := f.rules["clone"]
-	_, unshare := f.rules["unshare"]
-	return !clone || !unshare || slices.Contains(f.options.Allow, "clone3")
+	return f.options.Nested || slices.ContainsFunc(f.options.Allow, func(name string) bool { return hasWord("clone clone3 unshare", name) })
 }
 
 // Mounts reports whether a process can mount.
@@ -48,7 +47,7 @@ func (f *Filter) Mounts() bool {
 }
 
 // Offsets in the kernel's struct seccomp_data.
-const numberOffset, archOffset = 0, 4
+const numberOffset, archOffset, argumentsOffset = 0, 4, 16
 
 const absent = elastic.ActionErrno | elastic.Action(unix.ENOSYS)
 
@@ -60,6 +59,9 @@ func (f *Filter) Program(listener bool) ([]unix.SockFilter, error) {
 		section, err := f.section(abi, listener)
 		if err != nil {
 			return nil, fmt.Errorf("assembling the %s system call filter: %w", abi.Name, err)
+		}
+		if f.options.HostNetwork {
+			section = append(onlyTCPAndUDP(abi), section...)
 		}
 		program = append(program,
 			bpf.JumpIf{Cond: bpf.JumpEqual, Val: uint32(abi.ID), SkipTrue: 1},
@@ -116,6 +118,27 @@ func (f *Filter) section(abi *arch.Info, listener bool) ([]bpf.Instruction, erro
 	}
 	p.Ret(elastic.ActionAllow)
 	return p.Assemble()
+}
+
+// onlyTCPAndUDP makes the other IP protocols look absent: Landlock does not judge them, and MPTCP talks to any TCP
+// server. They are not reported, because Go tries MPTCP for every listener. All else goes on to what follows.
+func onlyTCPAndUDP(abi *arch.Info) []bpf.Instruction {
+	const otherTypes = 0xc // SOCK_STREAM, SOCK_DGRAM and their flags have neither bit
+	argument := func(n uint32) bpf.Instruction { return bpf.LoadAbsolute{Off: argumentsOffset + 8*n, Size: 4} }
+	return []bpf.Instruction{
+		bpf.JumpIf{Cond: bpf.JumpNotEqual, Val: uint32(abi.SyscallNames["socket"]), SkipTrue: 10},
+		argument(0),
+		bpf.JumpIf{Cond: bpf.JumpEqual, Val: unix.AF_INET, SkipTrue: 1},
+		bpf.JumpIf{Cond: bpf.JumpNotEqual, Val: unix.AF_INET6, SkipTrue: 7},
+		argument(1),
+		bpf.JumpIf{Cond: bpf.JumpBitsSet, Val: otherTypes, SkipTrue: 4},
+		argument(2),
+		bpf.JumpIf{Cond: bpf.JumpEqual, Val: 0, SkipTrue: 3},
+		bpf.JumpIf{Cond: bpf.JumpEqual, Val: unix.IPPROTO_TCP, SkipTrue: 2},
+		bpf.JumpIf{Cond: bpf.JumpEqual, Val: unix.IPPROTO_UDP, SkipTrue: 1},
+		bpf.RetConstant{Val: unix.SECCOMP_RET_ERRNO | uint32(unix.EPROTONOSUPPORT)},
+		bpf.LoadAbsolute{Off: numberOffset, Size: 4},
+	}
 }
 
 func (f *Filter) action(r rule, listener bool) elastic.Action {
@@ -188,18 +211,15 @@ func (f *Filter) Refusal(c *notify.Call) (Refusal, bool) {
 		return Refusal{}, false
 	}
 	out := Refusal{
-		Target: name, Rule: "syscalls", Reason: r.reason, Hint: "add " + name + " to syscalls.allow",
+		Target: name, Rule: "syscalls", Reason: r.reason, Hint: cmp.Or(r.hint, "add "+name+" to syscalls.allow"),
 		Probe: r.probe, Fatal: f.options.Kill && !r.probe,
 		Attach: name == "ptrace" && !r.listed && c.Args[0] == unix.PTRACE_ATTACH,
 	}
 	if r.format != "" {
 		out.Target += fmt.Sprintf(r.format, uint32(c.Args[r.arg]))
 	}
-	switch {
-	case r.listed:
-		out.Rule, out.Hint = "syscalls.deny", "remove it from syscalls.deny"
-	case r.nests:
-		out.Hint = "set syscalls.nested_sandboxes: true, or turn off the program's own sandbox"
+	if r.listed {
+		out.Rule = "syscalls.deny"
 	}
 	return out, true
 }

@@ -14,7 +14,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/belay-sandbox/belay/internal/seccomp/notify"
-
 	"github.com/belay-sandbox/belay/internal/testenv"
 )
 
@@ -24,6 +23,8 @@ const (
 	killed   = unix.SECCOMP_RET_KILL_PROCESS
 	eperm    = unix.SECCOMP_RET_ERRNO | uint32(unix.EPERM)
 	enosys   = unix.SECCOMP_RET_ERRNO | uint32(unix.ENOSYS)
+
+	noProtocol = unix.SECCOMP_RET_ERRNO | uint32(unix.EPROTONOSUPPORT)
 )
 
 var machines = [][2]*arch.Info{{arch.X86_64, arch.I386}, {arch.AARCH64, arch.ARM}}
@@ -89,7 +90,10 @@ func TestVerdictsOnEveryABI(t *testing.T) {
 				{"socket", []uint64{unix.AF_ALG}, eperm},
 				{"socketpair", []uint64{unix.AF_TIPC}, eperm},
 				{"socketcall", []uint64{1}, eperm},
+				{"socketcall", []uint64{8}, eperm},
 				{"socketcall", []uint64{3}, allowed},
+				{"socket", []uint64{unix.AF_INET, unix.SOCK_STREAM, unix.IPPROTO_MPTCP}, allowed},
+				{"sendto", []uint64{0, 0, 0, unix.MSG_FASTOPEN}, allowed},
 				{"ioctl", []uint64{0, unix.TIOCSTI}, eperm},
 				{"ioctl", []uint64{0, 1<<32 | unix.TIOCSTI}, eperm},
 				{"ioctl", []uint64{0, unix.TIOCLINUX}, eperm},
@@ -103,7 +107,31 @@ func TestVerdictsOnEveryABI(t *testing.T) {
 			plain(eperm, "chown chown32 connect socketcall shmget ipc io_uring_setup clone3")},
 		"nested": {Options{Nested: true}, false, slices.Concat(
 			plain(allowed, "mount umount2 pivot_root setns clone3"), plain(eperm, "ptrace bpf"),
-			[]call{{"clone", []uint64{unix.CLONE_NEWUSER}, allowed}})},
+			[]call{{"clone", []uint64{unix.CLONE_NEWUSER | unix.CLONE_NEWCGROUP}, allowed}})},
+		"nested under root": {Options{Nested: true, Root: true}, false, []call{
+			{"mount", nil, allowed},
+			{"clone3", nil, enosys},
+			{"clone", []uint64{unix.CLONE_NEWUSER | unix.CLONE_NEWNS}, allowed},
+			{"clone", []uint64{unix.CLONE_NEWUSER | unix.CLONE_NEWCGROUP}, eperm},
+			{"unshare", []uint64{unix.CLONE_NEWCGROUP}, eperm},
+		}},
+		"host network": {Options{HostNetwork: true}, false, []call{
+			{"ptrace", nil, eperm},
+			{"read", []uint64{unix.AF_INET, unix.SOCK_SEQPACKET}, allowed},
+			{"socket", []uint64{unix.AF_INET, unix.SOCK_STREAM | unix.SOCK_CLOEXEC | unix.SOCK_NONBLOCK}, allowed},
+			{"socket", []uint64{unix.AF_INET6, unix.SOCK_STREAM, unix.IPPROTO_TCP}, allowed},
+			{"socket", []uint64{unix.AF_INET, unix.SOCK_DGRAM, unix.IPPROTO_UDP}, allowed},
+			{"socket", []uint64{unix.AF_UNIX, unix.SOCK_SEQPACKET}, allowed},
+			{"socket", []uint64{unix.AF_VSOCK, unix.SOCK_STREAM}, eperm},
+			{"socket", []uint64{unix.AF_INET, unix.SOCK_STREAM, unix.IPPROTO_MPTCP}, noProtocol},
+			{"socket", []uint64{unix.AF_INET6, unix.SOCK_DGRAM, unix.IPPROTO_ICMPV6}, noProtocol},
+			{"socket", []uint64{unix.AF_INET6, unix.SOCK_SEQPACKET}, noProtocol},
+			{"sendto", []uint64{0, 0, 0, unix.MSG_NOSIGNAL}, allowed},
+			{"sendto", []uint64{0, 0, 0, unix.MSG_FASTOPEN}, eperm},
+			{"sendmsg", []uint64{0, 0, unix.MSG_FASTOPEN}, eperm},
+			{"sendmmsg", []uint64{0, 0, 0, unix.MSG_FASTOPEN}, eperm},
+			{"socketcall", []uint64{11}, eperm},
+		}},
 	} {
 		for _, abis := range machines {
 			run := emulate(t, test.options, abis, test.listener)
@@ -136,7 +164,7 @@ func TestX32AndForeignABIsAreRefusedWhole(t *testing.T) {
 }
 
 func TestALongDenyListRefusesExactlyItsCalls(t *testing.T) {
-	const spared = "execve clone futex mmap read write close exit exit_group rt_sigreturn rt_sigprocmask getpid"
+	const spared = vital + " getppid"
 	deny := slices.DeleteFunc(slices.Collect(maps.Keys(arch.X86_64.SyscallNames)), func(name string) bool { return hasWord(spared, name) })
 	run := emulate(t, Options{Deny: deny}, machines[0], false)
 	for _, abi := range machines[0] {
@@ -149,7 +177,7 @@ func TestALongDenyListRefusesExactlyItsCalls(t *testing.T) {
 }
 
 func TestEveryDefaultRuleNamesARealCall(t *testing.T) {
-	for name := range defaults() {
+	for name := range defaults(Options{HostNetwork: true}) {
 		if !Known(name) {
 			t.Error(name)
 		}
@@ -157,7 +185,7 @@ func TestEveryDefaultRuleNamesARealCall(t *testing.T) {
 }
 
 func TestUnknownAndVitalNamesAreErrors(t *testing.T) {
-	for _, o := range []Options{{Allow: []string{"ptarce"}}, {Deny: []string{"ptarce"}}, {Deny: []string{"futex"}}} {
+	for _, o := range []Options{{Allow: []string{"ptarce"}}, {Deny: []string{"ptarce"}}, {Deny: []string{"futex"}}, {Deny: []string{"sendmsg"}}} {
 		if _, err := New(o); err == nil {
 			t.Errorf("%+v was accepted", o)
 		}

@@ -3,7 +3,6 @@
 package seccomp
 
 import (
-	"fmt"
 	"slices"
 	"strings"
 
@@ -19,15 +18,17 @@ type Options struct {
 	Kill        bool     // a refused call is fatal
 	Nested      bool     // allow what bubblewrap needs
 	Exec        bool     // report every exec to the listener
+	Root        bool     // commands run as root
+	HostNetwork bool     // there is no network namespace, so only Landlock stands before the host's network
 }
 
 // A rule refuses one call, always or for some values of one argument. Only the low 32 bits of that argument
 // count, because the kernel ignores the rest.
 type rule struct {
 	reason string
-	nests  bool // lifted by Options.Nested
-	probe  bool // programs try it and do without, so it looks absent and is never fatal
-	listed bool // from Options.Deny
+	hint   string // if there is a better one than to allow the call
+	probe  bool   // programs try it and do without, so it looks absent and is never fatal
+	listed bool   // from Options.Deny
 
 	arg    uint32
 	format string   // describes the argument
@@ -39,11 +40,11 @@ type rule struct {
 const (
 	unameFlag, linux32, noRandomize, queryPersonality = 0x20000, 0x8, 0x40000, 0xffffffff
 
-	ptraceGetRegs    = 12 // x/sys names it on x86 only
-	socketcallSocket = 1
+	ptraceGetRegs                          = 12 // x/sys names it on x86 only
+	socketcallSocket, socketcallSocketpair = 1, 8
 )
 
-func defaults() map[string]rule {
+func defaults(o Options) map[string]rule {
 	rules := make(map[string]rule, 64)
 	add := func(names string, r rule) {
 		for name := range strings.FieldsSeq(names) {
@@ -54,10 +55,20 @@ func defaults() map[string]rule {
 	add("process_vm_readv process_vm_writev pidfd_getfd", rule{reason: inspects})
 	// These requests work only on a process that is already attached, which the listener allows for LeakSanitizer.
 	add("ptrace", rule{reason: inspects, except: []uint32{ptraceGetRegs, unix.PTRACE_GETREGSET, unix.PTRACE_DETACH}})
-	add("mount umount umount2 pivot_root fsopen fsconfig fsmount fspick move_mount open_tree open_tree_attr mount_setattr",
-		rule{reason: "it changes mounts", nests: true})
-	add("setns", rule{reason: "it enters another namespace", nests: true})
-	add("clone unshare", rule{reason: "it makes a user namespace", nests: true, bits: unix.CLONE_NEWUSER})
+	switch {
+	case !o.Nested:
+		const needs, nest = ", which needs syscalls.nested_sandboxes", "set syscalls.nested_sandboxes: true, or turn off the program's own sandbox"
+		add("mount umount umount2 pivot_root fsopen fsconfig fsmount fspick move_mount open_tree open_tree_attr mount_setattr",
+			rule{reason: "it changes mounts" + needs, hint: nest})
+		add("setns", rule{reason: "it enters another namespace" + needs, hint: nest})
+		add("clone unshare", rule{reason: "it makes a user namespace" + needs, hint: nest, bits: unix.CLONE_NEWUSER})
+	case o.Root:
+		// A cgroup's files check the user and no capability, and mounting them takes a cgroup namespace of one's own.
+		add("clone unshare", rule{
+			reason: "a cgroup namespace would let root change its own limits and the host's", bits: unix.CLONE_NEWCGROUP,
+			hint: "run belay as an ordinary user, or bubblewrap without --unshare-all and --unshare-cgroup",
+		})
+	}
 	add("reboot kexec_load kexec_file_load init_module finit_module delete_module swapon swapoff acct iopl ioperm "+
 		"settimeofday stime clock_settime clock_settime64 syslog quotactl quotactl_fd open_by_handle_at",
 		rule{reason: "it administers the machine"})
@@ -73,10 +84,22 @@ func defaults() map[string]rule {
 		reason: "only unix, IP and netlink sockets stay inside the sandbox", format: "(family %d)",
 		except: []uint32{unix.AF_UNIX, unix.AF_INET, unix.AF_INET6, unix.AF_NETLINK},
 	})
-	add("socketcall", rule{reason: "a filter cannot see which kind of socket it makes", among: []uint32{socketcallSocket}})
+	const unseen = "a filter cannot see its arguments"
+	add("socketcall", rule{reason: unseen, among: []uint32{socketcallSocket, socketcallSocketpair}})
+	if o.HostNetwork {
+		const fastOpen = "TCP Fast Open connects without Landlock seeing it"
+		add("sendmsg", rule{reason: fastOpen, arg: 2, bits: unix.MSG_FASTOPEN})
+		add("sendto sendmmsg", rule{reason: fastOpen, arg: 3, bits: unix.MSG_FASTOPEN})
+		add("socketcall", rule{reason: unseen})
+	}
 	add("ioctl", rule{reason: "it types into a terminal", arg: 1, format: "(%#x)", among: []uint32{unix.TIOCSTI, unix.TIOCLINUX}})
 	return rules
 }
+
+// vital calls are made by the thread of init that starts commands, which is under the filter itself. Refusing one
+// would fail every command, or hang init before it has handed the listener over.
+const vital = "execve clone pipe2 dup3 fcntl chdir setsid setpgid faccessat newfstatat sendmsg read write close " +
+	"exit exit_group futex sched_yield nanosleep getpid tgkill mmap madvise rt_sigaction rt_sigprocmask rt_sigreturn"
 
 // rulesFor applies the options to the default rules.
 func rulesFor(o Options) (map[string]rule, error) {
@@ -85,18 +108,16 @@ func rulesFor(o Options) (map[string]rule, error) {
 			return nil, hint.Errorf("`man 2 syscalls` lists the names", "syscalls: there is no system call named %q", name)
 		}
 	}
-	rules := defaults()
-	for name, r := range rules {
-		if r.nests && o.Nested || slices.Contains(o.Allow, name) {
-			delete(rules, name)
-		}
+	rules := defaults(o)
+	for _, name := range o.Allow {
+		delete(rules, name)
 	}
 	for _, name := range o.Deny {
-		if hasWord("execve clone futex mmap read write close exit exit_group rt_sigreturn rt_sigprocmask", name) {
-			return nil, hint.Errorf("remove it from syscalls.deny", "syscalls: no program can start without %s", name)
+		if hasWord(vital, name) {
+			return nil, hint.Errorf("remove it from syscalls.deny", "syscalls: belay cannot start a command without %s", name)
 		}
 		for _, spelling := range spellings(name) {
-			rules[spelling] = rule{reason: fmt.Sprintf("the policy lists %s in syscalls.deny", name), listed: true}
+			rules[spelling] = rule{reason: "the policy lists " + name + " in syscalls.deny", hint: "remove it from syscalls.deny", listed: true}
 		}
 	}
 	return rules, nil
