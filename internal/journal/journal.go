@@ -119,15 +119,23 @@ func (s store) path(elem ...string) string {
 
 // Lock keeps other undos, restores and prunings of the workspace waiting until
 // unlock is called. It needs no disk space, and does not hold up recording.
-func Lock(ws *state.Workspace) (unlock func(), err error) {
+func Lock(ws *state.Workspace) (unlock func(), err error) { return lock(ws, unix.LOCK_EX) }
+
+// TryLock is Lock, but fails instead of waiting.
+func TryLock(ws *state.Workspace) (unlock func(), err error) {
+	return lock(ws, unix.LOCK_EX|unix.LOCK_NB)
+}
+
+func lock(ws *state.Workspace, how int) (unlock func(), err error) {
 	dir, err := os.Open(store{ws}.path())
 	if err != nil {
 		return nil, err
 	}
-	if err := flock(dir, unix.LOCK_EX); err != nil {
+	if err := flock(dir, how); err != nil {
 		return nil, errors.Join(err, dir.Close())
 	}
-	return func() { _ = dir.Close() }, nil
+	// A child that is between fork and exec shares the descriptor, and would keep the lock past Close.
+	return func() { _ = errors.Join(flock(dir, unix.LOCK_UN), dir.Close()) }, nil
 }
 
 func flock(f *os.File, how int) error {

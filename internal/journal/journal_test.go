@@ -172,9 +172,14 @@ func TestLostCountersAreDerivedAgain(t *testing.T) {
 
 func TestNewerFormatIsRefused(t *testing.T) {
 	f := newFixture(t, nil)
-	testenv.Write(t, f.ws.Dir, map[string]string{"journal/00000001.ws.a0000000.log": headerPrefix + "2\n"})
+	// In format 1 this would be a change that a kill prevented.
+	log := headerPrefix + "2\n" + string((&Record{Seq: 2, Op: Create, Path: "absent"}).appendLine(nil))
+	testenv.Write(t, f.ws.Dir, map[string]string{"journal/00000001.ws.a0000000.log": log, "journal/running/00000001.ws.a0000000": ""})
 	if _, err := Load(f.ws); err == nil || !strings.Contains(err.Error(), "format 2") {
 		t.Error(err)
+	}
+	if data, _ := os.ReadFile(f.j.logPath("00000001.ws.a0000000")); string(data) != log || len(names(f.j.path("running"))) != 1 {
+		t.Errorf("it was recovered as format 1: %q", data)
 	}
 }
 

@@ -150,11 +150,10 @@ func (h *History) read(file string, l *Log) error {
 		line := strings.TrimSuffix(whole, "\n")
 		raw, rec := data[offset:offset+len(line)], &records[number]
 		offset, number = offset+len(whole), number+1
-		version, isHeader := strings.CutPrefix(line, headerPrefix)
 		switch {
 		case line == header || line == "":
-		case number == 1 && isHeader && version != "" && strings.Trim(version, "0123456789") == "":
-			return hint.Errorf("use the belay that wrote it, or a newer one", "%s has format %s, which this belay cannot read", text.Safe(file), version)
+		case number == 1 && isOtherFormat(line):
+			return hint.Errorf("use the belay that wrote it, or a newer one", "%s has format %s, which this belay cannot read", text.Safe(file), line[len(headerPrefix):])
 		case rec.parse(raw, line) == nil:
 			rec.Log = l
 			h.Records = append(h.Records, rec)
@@ -163,6 +162,12 @@ func (h *History) read(file string, l *Log) error {
 		}
 	}
 	return nil
+}
+
+// isOtherFormat reports whether line is the header of a log in a format that is not this one.
+func isOtherFormat(line string) bool {
+	version, isHeader := strings.CutPrefix(line, headerPrefix)
+	return isHeader && line != header && version != "" && strings.Trim(version, "0123456789") == ""
 }
 
 // large makes a slice, on huge pages if it can. Page faults are otherwise a quarter of the time to load a long log.

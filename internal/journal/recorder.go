@@ -96,7 +96,8 @@ func (r *Recorder) keeps(p string, dir bool) bool {
 
 // carry notes that something kept has moved.
 func (r *Recorder) carry(from, to string, dir bool) {
-	kept := r.keeps(to, dir)
+	// A pattern such as out/* keeps the folder, and nothing in it.
+	kept := r.keeps(to, dir) && (!dir || r.keeps(to+"/_", false))
 	r.cache.Lock()
 	defer r.cache.Unlock()
 	if !kept {

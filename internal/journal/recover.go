@@ -59,6 +59,9 @@ func (s store) settleLog(name string) error {
 	if l == nil {
 		return nil
 	}
+	if isOtherFormat(s.firstLine(l)) {
+		return errors.ErrUnsupported // its marker stays, for a belay that knows what the lines mean
+	}
 	tail, torn := s.tail(l)
 	if len(tail) == 0 {
 		return nil
@@ -125,6 +128,18 @@ func statBeneath(root, p string) (State, error) {
 	}
 	defer unix.Close(dir)
 	return Stat(dir, path.Base(p))
+}
+
+func (s store) firstLine(l *Log) string {
+	f, err := os.Open(s.logPath(l.name))
+	if err != nil {
+		return ""
+	}
+	defer f.Close()
+	buf := make([]byte, 64)
+	n, _ := f.Read(buf)
+	line, _, _ := bytes.Cut(buf[:n], []byte{'\n'})
+	return string(line)
 }
 
 // tail returns the last records of a log, and whether it ends within a line.
