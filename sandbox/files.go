@@ -44,6 +44,7 @@ func (s *Sandbox) planWorkspace(p *policy.Policy) ([]jail.Mount, error) {
 		return []jail.Mount{{Kind: jail.Writable, Source: dir, Target: s.mountAt}}, err
 	}
 	s.files.real = true
+	s.finishUndo()
 	git := s.findGitFolder()
 	if !s.config.Isolation.hasFuse() {
 		return s.bindWorkspace(p, git)

@@ -77,6 +77,13 @@ func (s *Sandbox) selecting(sel Selection, do func(undo.Selection, []string) err
 	return nil
 }
 
+// finishUndo keeps the command from starting in a workspace that a killed undo left half-way.
+func (s *Sandbox) finishUndo() {
+	if line, _ := undo.Finish(s.workspace); line != "" {
+		s.notice(line)
+	}
+}
+
 // pruneTrash applies soft_delete.keep. Nothing waits for it: the next sandbox goes on where this one ended.
 func (s *Sandbox) pruneTrash() {
 	if err := s.files.journal.Prune(); err != nil {

@@ -14,6 +14,7 @@ import (
 	"github.com/belay-sandbox/belay/internal/audit"
 	"github.com/belay-sandbox/belay/internal/hint"
 	"github.com/belay-sandbox/belay/internal/state"
+	"github.com/belay-sandbox/belay/internal/undo"
 )
 
 // version is set by the linker in a package build.
@@ -22,6 +23,9 @@ var version string
 // globals holds the flags that every command takes.
 type globals struct {
 	dir string
+
+	lookOnly bool // leave an interrupted undo as it is
+	finished bool // this command began by finishing one
 }
 
 // root returns the workspace's folder without touching belay's state.
@@ -32,12 +36,20 @@ func (g *globals) root() (string, error) {
 	return state.Find(".")
 }
 
+// workspace opens the workspace, and finishes an undo that was killed in it.
 func (g *globals) workspace() (*state.Workspace, error) {
 	root, err := g.root()
 	if err != nil {
 		return nil, err
 	}
-	return state.Open(root)
+	ws, err := state.Open(root)
+	if err == nil && !g.lookOnly {
+		var line string
+		if line, g.finished = undo.Finish(ws); line != "" {
+			fmt.Fprintln(os.Stderr, "belay: "+line)
+		}
+	}
+	return ws, err
 }
 
 func isTerminal(f *os.File) bool { return term.IsTerminal(int(f.Fd())) }

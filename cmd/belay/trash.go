@@ -2,6 +2,7 @@ package main
 
 import (
 	"bufio"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -272,6 +273,10 @@ func (o *trashOptions) restore(_ *cobra.Command, args []string) error {
 	ws, trash, err := o.open()
 	if err != nil {
 		return err
+	}
+	// The newest version of a path may now be the one that the killed command replaced.
+	if o.finished && o.force {
+		return exitWith(statusNo, errors.New("nothing more was restored; run this again if you meant to go on"))
 	}
 	if o.to == "" && !ws.Present() {
 		return hint.Errorf("choose a place with --to", "the workspace %s was moved or deleted", ws.Root)

@@ -152,8 +152,14 @@ itself, and whatever it removes or overwrites goes to the trash.`,
   belay undo --since 12 -n    # show what going back to before step 12 would do
   belay undo -- src/main.go   # only this file`,
 		RunE: func(cmd *cobra.Command, args []string) error {
+			g.lookOnly = o.dryRun
 			if err := o.parse(g, cmd, args); err != nil {
 				return err
+			}
+			// Whoever types the killed command again does not mean to go further back, or to undo the undo.
+			if g.finished && (o.Last || o.Selection == undo.Selection{}) {
+				fmt.Fprintln(os.Stderr, "belay: nothing more was undone; run this again if you meant to go on")
+				return nil
 			}
 			return answerNo(o.run())
 		},

@@ -165,6 +165,28 @@ func TestKillAtAnyMomentLosesNothing(t *testing.T) {
 	t.Logf("killed %d runs and %d undos before their end", runs, undos)
 }
 
+func TestNextCommandFinishesAKilledUndo(t *testing.T) {
+	for _, next := range [][]string{{"run", "--", "test", "-e", "f"}, {"log"}, {"undo"}} {
+		dir := testenv.Isolate(t)
+		testenv.Write(t, dir, map[string]string{"f": "f", "earlier": "e"})
+		mustRun(t, dir, "belay", "run", "-q", "--", "rm", "earlier")
+		before := snapshot.Take(t, dir)
+		mustRun(t, dir, "belay", "run", "-q", "--", "rm", "f")
+		// What an undo of the last step leaves if it is killed before its first change.
+		step, _ := strconv.Atoi(nextStep(t))
+		journals, _ := filepath.Glob(os.Getenv("HOME") + "/.local/state/belay/workspaces/*/journal")
+		testenv.Write(t, journals[0], map[string]string{"unfinished": fmt.Sprintf(`{"step":%d,"title":"it","steps":["%d"]}`, step, step-1)})
+		mustRun(t, dir, "belay", "undo", "--dry-run")
+		if len(snapshot.Take(t, dir)) != 0 {
+			t.Fatal("a dry run changed something")
+		}
+		if o := runIn(t, dir, "belay", next...); o.status != 0 || !strings.Contains(o.stderr, "the interrupted undo of it") {
+			t.Fatalf("%s: %+v", next[0], o)
+		}
+		sameTree(t, dir, before, "after "+next[0])
+	}
+}
+
 func TestUndoOfMmap(t *testing.T) {
 	testenv.Need(t, "python3")
 	dir := testenv.Isolate(t)

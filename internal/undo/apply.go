@@ -31,7 +31,7 @@ const planLife = 20 * time.Millisecond
 
 // Apply carries the plan out. With conflicts and without force it changes
 // nothing, and returns a *ConflictError. If it is interrupted, a new plan for the
-// same selection is what remains.
+// same selection is what remains, and Finish carries that out.
 func (p *Plan) Apply(force bool) (Result, error) {
 	unlock, err := journal.Lock(p.ws)
 	if err != nil {
@@ -46,6 +46,11 @@ func (p *Plan) Apply(force bool) (Result, error) {
 		}
 		*p = *fresh
 	}
+	return p.apply(force)
+}
+
+// apply needs the journal's lock.
+func (p *Plan) apply(force bool) (Result, error) {
 	p.made = time.Time{}
 	if len(p.Conflicts) > 0 && !force {
 		return Result{}, &ConflictError{p.Conflicts}
@@ -68,6 +73,11 @@ func (p *Plan) Apply(force bool) (Result, error) {
 		}
 		appliers = append(appliers, &applier{rootPlan: r, recorder: recorder, step: step, dirs: map[string]int{}, inodes: map[journal.ID]string{}})
 	}
+	p.request.Step, p.request.Title = step, p.Title
+	if err := p.request.save(p.ws); err != nil {
+		return Result{}, err
+	}
+	defer os.Remove(requestFile(p.ws))
 	marks := appliers[0].recorder
 	if err := marks.Mark(step, journal.Undo, p.targets); err != nil {
 		return Result{}, err

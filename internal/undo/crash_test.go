@@ -7,11 +7,13 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/belay-sandbox/belay/internal/state"
+	"github.com/belay-sandbox/belay/internal/testenv"
 )
 
 const victimJob = "BELAY_TEST_VICTIM"
@@ -20,6 +22,12 @@ const victimJob = "BELAY_TEST_VICTIM"
 // A kill by the clock would seldom fall between two particular ones.
 func (m *monkey) killAfter(calls int, job string, n uint64) {
 	m.Logf("%s %d, killed after %d calls", job, n, calls)
+	stops := 2 * calls // each call stops twice
+	m.killWhen(func() bool { stops--; return stops < 0 }, job, n)
+}
+
+// killWhen asks due before and after each system call of the job.
+func (m *monkey) killWhen(due func() bool, job string, n uint64) {
 	runtime.LockOSThread() // a tracer is a thread
 	defer runtime.UnlockOSThread()
 	self, err := os.Executable()
@@ -44,8 +52,8 @@ func (m *monkey) killAfter(calls int, job string, n uint64) {
 		_, err := unix.Wait4(thread, &status, unix.WALL, nil)
 		return err == nil && status.Stopped()
 	}
-	// Each call stops twice. The victim marks its end with SIGUSR2.
-	for stops := 2 * calls; wait() && stops > 0 && status.StopSignal() != unix.SIGUSR2; stops-- {
+	// The victim marks its end with SIGUSR2.
+	for wait() && !due() && status.StopSignal() != unix.SIGUSR2 {
 		m.must(unix.PtraceSyscall(thread, 0))
 	}
 	_ = cmd.Process.Kill()
@@ -70,6 +78,10 @@ func beVictim(t *testing.T) {
 	}
 	if job == "work" {
 		m.newSession()
+	} else if job == "restore" {
+		work = func() { _ = m.restore("d", m.abs("d"), false) }
+	} else if job == "undo-d" {
+		work = func() { _, _ = m.undo(Selection{}, false, "d") }
 	} else {
 		plan, err := NewPlan(m.ws, Selection{Since: n}, nil)
 		work = func() {
@@ -106,10 +118,67 @@ func TestKillBetweenAnyTwoSystemCalls(t *testing.T) {
 			if lost := before.Lost(m.snap(), m.trash()); lost != nil && !m.large {
 				m.Fatalf("lost %q", lost)
 			}
+			if m.rand.IntN(2) == 0 {
+				continue
+			}
+			if line, finished := Finish(m.ws); finished {
+				m.anyFolderTime = true
+				m.expect(m.before[first], "after Finish")
+			} else if line != "" {
+				m.Fatal(line)
+			}
 		}
 		_, err := m.undoAsStep(Selection{Since: first}, false)
 		m.must(err)
 		m.anyFolderTime = true
 		m.expect(m.before[first], "after recovery")
 	})
+}
+
+// killHalfWay deletes the folder d, and kills a job that brings it back once it has begun to.
+func killHalfWay(t *testing.T, job string) *monkey {
+	files := map[string]string{"other": "old"}
+	for i := range 40 {
+		files[fmt.Sprintf("d/%d\xff", i)] = fmt.Sprint(i)
+	}
+	m := &monkey{world: newWorld(t, files), anyFolderTime: true}
+	m.must(errors.Join(m.write("other", "agent"), m.remove("d"), m.journal.Close()))
+	m.killWhen(func() bool {
+		back, _ := os.ReadDir(m.abs("d"))
+		return len(back) >= 10
+	}, job, 0)
+	if back, _ := os.ReadDir(m.abs("d")); len(back) != 10 {
+		t.Fatalf("%d files are back", len(back))
+	}
+	return m
+}
+
+func TestKilledUndoOrRestoreIsFinishedAsItWasAskedFor(t *testing.T) {
+	for _, job := range []string{"undo-d", "restore"} {
+		t.Run(job, func(t *testing.T) {
+			m := killHalfWay(t, job)
+			if line, finished := Finish(m.ws); !finished {
+				t.Fatal(line)
+			}
+			for i := range 40 {
+				m.has(fmt.Sprintf("d/%d\xff", i), fmt.Sprint(i))
+			}
+			m.has("other", "agent")
+			if line, _ := Finish(m.ws); line != "" {
+				t.Error("a second time:", line)
+			}
+		})
+	}
+}
+
+func TestFinishingForcesNothing(t *testing.T) {
+	m := killHalfWay(t, "undo-d")
+	for i := range 40 {
+		testenv.Write(t, m.root, map[string]string{fmt.Sprintf("d/%d\xff", i): "the user's"})
+	}
+	before := m.snap()
+	if line, finished := Finish(m.ws); finished || !strings.Contains(line, "--force") {
+		t.Error(line)
+	}
+	m.world.expect(before, "after Finish")
 }

@@ -186,7 +186,7 @@ func (p *Patch) add(t *tree, old, current *side) {
 		}
 		var err error
 		if into.data, err = s.content.bytes(); err != nil {
-			p.Warnings = append(p.Warnings, text.Safe(s.path)+" is left out: "+err.Error())
+			p.Warnings = append(p.Warnings, text.Safe(s.path)+" is left out: "+text.Safe(err.Error()))
 			return
 		}
 	}

@@ -147,6 +147,13 @@ func matches(left, got *journal.State, open opener) bool {
 
 var errLost = errors.New("its content is no longer in the trash")
 
+// isCutShort reports whether a whole copy is shorter than its record says, as a power cut leaves
+// one. Restoring it would put zeros in place of a good file.
+func isCutShort(rec *journal.Record) bool {
+	var st unix.Stat_t
+	return unix.Lstat(rec.Copy(), &st) != nil || st.Size < rec.State.Size
+}
+
 // A version is the content that a regular file had at some time: a later whole
 // copy, or else the file as it is now, with the ranges saved in between laid over it.
 type version struct {
@@ -175,7 +182,7 @@ func (t *tree) versionAt(f *file, seq uint64) *version {
 		}
 		switch {
 		case rec.InTrash && rec.Saved == journal.Whole:
-			v.base = rec
+			v.base, v.lost = rec, isCutShort(rec)
 			return v
 		case rec.InTrash:
 			ranged = rec

@@ -25,6 +25,7 @@ type Plan struct {
 	ws      *state.Workspace
 	op      string   // in the timeline
 	targets []string // the steps that it undoes
+	request request
 	roots   []*rootPlan
 	basis   *journal.History
 	made    time.Time
@@ -166,8 +167,13 @@ func (h *history) plan(ws *state.Workspace, c choice, paths []string) *Plan {
 		h := summarise(loaded)
 		return h.plan(ws, h.choose(c.title, func(s *step) bool { return c.steps[s.key] }), paths), nil
 	}
-	for key := range c.steps {
-		p.targets = append(p.targets, key.String())
+	for key, asked := range c.steps {
+		if p.targets = append(p.targets, key.String()); asked {
+			p.request.Steps = append(p.request.Steps, key.String())
+		}
+	}
+	for _, name := range paths {
+		p.request.Paths = append(p.request.Paths, []byte(name))
 	}
 	if slices.Sort(p.targets); len(paths) > 0 {
 		p.targets = append(p.targets, partly)

@@ -166,10 +166,14 @@ func (t *Trash) Beneath(name string) []Entry {
 
 // Find returns what an argument means: the newest entry at name, which is the
 // argument as a path; else the entry with that ID; else all that was deleted in
-// the folder name and is still missing.
+// the folder name and is still missing. That last also goes before an older entry at name.
 func (t *Trash) Find(arg, name string) ([]Entry, error) {
 	beneath := t.Beneath(name)
 	if i := slices.IndexFunc(beneath, func(e Entry) bool { return t.Name(e.Record) == name }); i >= 0 {
+		// An old deletion of the folder must not hide what was deleted in its successor.
+		if missing := t.missing(beneath[:i]); len(missing) > 0 {
+			return missing, nil
+		}
 		return beneath[i : i+1], nil
 	}
 	if id, err := strconv.ParseUint(strings.TrimPrefix(arg, "@"), 10, 64); err == nil {
@@ -182,9 +186,17 @@ func (t *Trash) Find(arg, name string) ([]Entry, error) {
 			}
 		}
 	}
+	if beneath = t.missing(beneath); len(beneath) == 0 {
+		return nil, hint.Errorf("`belay trash list` shows what is", "%s is %w", text.Safe(arg), ErrNotInTrash)
+	}
+	return beneath, nil
+}
+
+// missing returns the newest deletion of each path at which nothing is now.
+func (t *Trash) missing(entries []Entry) []Entry {
 	live, seen := openLive(t.ws.Root), map[string]bool{}
 	defer live.close()
-	beneath = slices.DeleteFunc(beneath, func(e Entry) bool {
+	return slices.DeleteFunc(slices.Clone(entries), func(e Entry) bool {
 		if !e.Deleted() || t.IsGitChurn(e) || e.Log.Root != t.ws.Root || under(e.Path, seen) {
 			return true
 		}
@@ -192,16 +204,12 @@ func (t *Trash) Find(arg, name string) ([]Entry, error) {
 		s, _ := live.stat(e.Path)
 		return s.Mode != 0
 	})
-	if len(beneath) == 0 {
-		return nil, hint.Errorf("`belay trash list` shows what is", "%s is %w", text.Safe(arg), ErrNotInTrash)
-	}
-	return beneath, nil
 }
 
 // content returns the version that rec saved.
 func (t *Trash) content(rec *journal.Record) (v *version, done func()) {
 	if rec.Saved == journal.Whole {
-		return &version{size: rec.State.Size, base: rec}, func() {}
+		return &version{size: rec.State.Size, base: rec, lost: isCutShort(rec)}, func() {}
 	}
 	tree := replay(t.history.Records, func(r *journal.Record) role { return role{selected: r == rec, asked: true} })[0]
 	tree.findLinks(nil)
@@ -252,6 +260,10 @@ type Target struct {
 // Restore brings entries back. Within their root that is a step, which first puts
 // what is in the way in the trash if force is set. Anywhere else they are copied.
 func (t *Trash) Restore(targets []Target, force bool) (Result, error) {
+	return t.restore(targets, func(p *Plan) (Result, error) { return p.Apply(force) })
+}
+
+func (t *Trash) restore(targets []Target, apply func(*Plan) (Result, error)) (Result, error) {
 	p := &Plan{ws: t.ws, basis: t.history, op: "trash restore", targets: []string{partly}}
 	roots := map[string]*rootPlan{}
 	var outside []*rootPlan
@@ -273,7 +285,7 @@ func (t *Trash) Restore(targets []Target, force bool) (Result, error) {
 		if !inside || !t.ws.Present() {
 			r = &rootPlan{live: &liveRoot{root: filepath.Dir(target.To)}}
 			top, outside = filepath.Base(target.To), append(outside, r)
-		} else if r == nil {
+		} else if p.request.addTarget(target); r == nil {
 			r = &rootPlan{live: openLive(root), trashPath: t.history.TrashPath(t.ws, root)}
 			roots[root] = r
 			defer r.live.close()
@@ -287,7 +299,9 @@ func (t *Trash) Restore(targets []Target, force bool) (Result, error) {
 				var done func()
 				it.content, done = t.content(rec)
 				defer done()
-				if it.linked = rec.State.Links > 1; it.content.lost {
+				if it.linked = rec.State.Links > 1; it.content.lost && rec.Saved == journal.Whole {
+					return Result{}, hint.Errorf("what is left of it is in "+text.Safe(rec.Copy()), "%s: its copy in the trash is incomplete", text.Safe(rec.Path))
+				} else if it.content.lost {
 					return Result{}, fmt.Errorf("%s: only its overwritten parts were saved, and the rest has changed since", text.Safe(rec.Path))
 				}
 			}
@@ -320,7 +334,7 @@ func (t *Trash) Restore(targets []Target, force bool) (Result, error) {
 	// Nobody was asked in between, and nothing is ever put over an existing name.
 	p.again = func() (*Plan, error) { return p, nil }
 	p.made = time.Now()
-	return p.Apply(force)
+	return apply(p)
 }
 
 // shareInodes marks the names of one inode. The last to be deleted had only one link by then.

@@ -235,6 +235,16 @@ func TestRestoreTakesTheNewestVersionAndTrashesWhatIsInTheWay(t *testing.T) {
 	}
 }
 
+func TestOldDeletionOfAFolderDoesNotHideNewOnesInIt(t *testing.T) {
+	w := newWorld(t, map[string]string{"d/old": "old"})
+	w.must(errors.Join(w.remove("d"), w.mkdir("d"), w.write("d/new", "new")))
+	w.next()
+	w.must(w.remove("d/new"))
+	if found, err := w.openTrash().Find("d", "d"); err != nil || len(found) != 1 || found[0].Path != "d/new" {
+		t.Error(found, err)
+	}
+}
+
 func TestWriterCannotChangeWhatAnUndoPutInTheTrash(t *testing.T) {
 	w := newWorld(t, nil)
 	h, err := w.openFile("f")
@@ -270,6 +280,31 @@ func TestDamagedLineCostsThatLineOnly(t *testing.T) {
 	if copies, _ := filepath.Glob(w.ws.Dir + "/trash/*/*-b"); len(copies) != 1 {
 		t.Errorf("the copy of b is gone")
 	}
+}
+
+func TestCopyThatAPowerCutLeftShortIsNotRestored(t *testing.T) {
+	w := newWorld(t, map[string]string{"f": "the old content"})
+	w.must(w.write("f", "new"))
+	w.must(os.Truncate(w.openTrash().Entries[0].Copy(), 3))
+	_, err := w.undo(Selection{}, false)
+	w.conflicts(err, "f")
+	w.has("f", "new")
+	_, err = w.undo(Selection{}, true)
+	w.must(err)
+	if err := w.restore("f", w.abs("f"), true); err == nil || !strings.Contains(err.Error(), "incomplete") {
+		t.Error(err)
+	}
+	w.has("f", "new")
+}
+
+func TestFolderMovedToWhereAllIsExcludedStaysProtected(t *testing.T) {
+	w := newWorld(t, map[string]string{"src/a": "a"})
+	w.cfg.Keeps = func(p string, _ bool) bool { return !strings.HasPrefix(p, "out/") }
+	w.newSession()
+	before := w.snap()
+	w.must(errors.Join(w.rename("src", "out", 0), w.remove("out")))
+	w.mustUndo(Selection{})
+	w.expect(before, "after the undo")
 }
 
 func TestHistoryFollowsAMovedWorkspace(t *testing.T) {
