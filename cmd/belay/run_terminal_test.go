@@ -113,8 +113,10 @@ func TestBackgroundJobLeavesTheTerminalToTheShell(t *testing.T) {
 	mustRun(t, w.dir, "belay", "run", "--detach", "--name", "box")
 	t.Cleanup(func() { _ = exec.Command("belay", "stop", "box").Run() })
 	for _, start := range []string{"belay run -q --", "belay exec box --"} {
+		w.enter("clear")
+		testenv.Eventually(t, "the screen is clear", func() bool { return strings.TrimSpace(w.screen()) == "host>" })
 		// The shell's loop sets no modes, so any change is the job's.
-		w.enter("clear; rm -f up; before=$(stty -g); " + start + ` sh -c 'touch up; read -r line; echo job got $line' & ` +
+		w.enter("rm -f up; before=$(stty -g); " + start + ` sh -c 'touch up; read -r line; echo job got $line' & ` +
 			`until [ -e up ]; do sleep 0.05; done; sleep 0.3; [ $before = $(stty -g) ] && echo same modes`)
 		w.expect("same modes")
 		w.enter("echo at home")
