@@ -19,8 +19,6 @@ const (
 	maxCertificates  = 1024
 	handshakeTimeout = 10 * time.Second // for a client's headers, SOCKS greeting or TLS handshake
 	dialTimeout      = 30 * time.Second
-
-	connectInwardTimeout = 2 * time.Second
 )
 
 // bound is a refusal that no policy can lift.

@@ -155,8 +155,8 @@ func tellKernel(socket *os.File, messages []netlink.Message) error {
 }
 
 func (c *client) serveCaptured() {
-	dst, err := c.originalDestination()
-	if err != nil || dst.Addr().IsLoopback() { // the latter came to the listener directly
+	dst, ok := c.conn.originalDestination()
+	if !ok || dst.Addr().IsLoopback() { // the latter came to the listener directly
 		c.abort()
 		return
 	}
@@ -167,28 +167,4 @@ func (c *client) serveCaptured() {
 		return
 	}
 	c.runTunnel(l, nil)
-}
-
-// originalDestination asks where the program meant to connect. x/sys has no call for SO_ORIGINAL_DST, so
-// this borrows two whose results have room for the socket address, at their start.
-func (c *client) originalDestination() (dst netip.AddrPort, err error) {
-	raw, err := c.conn.SyscallConn()
-	if err != nil {
-		return dst, err
-	}
-	controlErr := raw.Control(func(fd uintptr) {
-		if addrPort(c.conn.LocalAddr()).Addr().Is4() {
-			var v4 *unix.IPv6Mreq
-			if v4, err = unix.GetsockoptIPv6Mreq(int(fd), unix.SOL_IP, unix.SO_ORIGINAL_DST); err == nil {
-				dst = netip.AddrPortFrom(netip.AddrFrom4([4]byte(v4.Multiaddr[4:])), binary.BigEndian.Uint16(v4.Multiaddr[2:]))
-			}
-			return
-		}
-		var v6 *unix.IPv6MTUInfo
-		if v6, err = unix.GetsockoptIPv6MTUInfo(int(fd), unix.SOL_IPV6, unix.SO_ORIGINAL_DST); err == nil {
-			port := binary.BigEndian.Uint16(binary.NativeEndian.AppendUint16(nil, v6.Addr.Port))
-			dst = netip.AddrPortFrom(netip.AddrFrom16(v6.Addr.Addr).Unmap(), port)
-		}
-	})
-	return dst, errors.Join(controlErr, err)
 }

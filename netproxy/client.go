@@ -17,7 +17,7 @@ import (
 // A client is one accepted connection, with all that was opened and allowed for it.
 type client struct {
 	proxy  *Proxy
-	conn   *net.TCPConn
+	conn   *socket
 	step   uint64
 	ctx    context.Context
 	cancel context.CancelFunc
@@ -32,7 +32,7 @@ type client struct {
 	requests sync.WaitGroup
 }
 
-func (p *Proxy) accept(conn *net.TCPConn, serve func(*client)) {
+func (p *Proxy) accept(conn *socket, serve func(*client)) {
 	c := &client{proxy: p, conn: conn, permits: map[*permit]struct{}{}, links: map[*link]struct{}{}}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	p.mu.Lock()
@@ -55,7 +55,7 @@ func (p *Proxy) accept(conn *net.TCPConn, serve func(*client)) {
 
 // findStep learns whose connection this is. server is the address that the program connected to.
 func (c *client) findStep(server netip.AddrPort) {
-	c.step = c.proxy.config.Step("tcp", addrPort(c.conn.RemoteAddr()), server)
+	c.step = c.proxy.config.Step("tcp", c.conn.remote, server)
 }
 
 func (c *client) event(op string, t target) audit.Event {
@@ -64,7 +64,7 @@ func (c *client) event(op string, t target) audit.Event {
 
 // abort resets the connection, so that the program cannot take what it has got for the whole.
 func (c *client) abort() {
-	_ = c.conn.SetLinger(0)
+	c.conn.resetOnClose()
 	c.close()
 }
 

@@ -10,7 +10,7 @@ import (
 
 // serveProxy serves the HTTP proxy's port. A CONNECT stays on this goroutine and on the bare socket.
 func (c *client) serveProxy() {
-	c.findStep(addrPort(c.conn.LocalAddr()))
+	c.findStep(c.conn.local)
 	limited := &io.LimitedReader{R: c.conn, N: maxHeader}
 	in := bufio.NewReaderSize(limited, 512)
 	_ = c.conn.SetReadDeadline(time.Now().Add(handshakeTimeout))
@@ -40,7 +40,7 @@ func (c *client) serveProxy() {
 	l, err := c.openTunnel(t)
 	if err != nil {
 		c.reject(err)
-	} else if _, err := io.WriteString(c.conn, "HTTP/1.1 200 Connection established\r\n\r\n"); err == nil {
+	} else if _, err := c.conn.Write([]byte("HTTP/1.1 200 Connection established\r\n\r\n")); err == nil {
 		c.runTunnel(l, buffered(in))
 	}
 }

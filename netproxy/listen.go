@@ -6,7 +6,6 @@ import (
 	"io"
 	"net"
 	"net/netip"
-	"os"
 	"slices"
 	"time"
 
@@ -73,50 +72,57 @@ func (p *Proxy) StartShared() ([]uint16, error) {
 	return []uint16{p.httpPort, p.socksPort}, err
 }
 
-func (p *Proxy) listenAsProxy(socket SocketFunc) error {
-	http, err := p.listen(socket, loopback(p.httpPort), (*client).serveProxy)
+func (p *Proxy) listenAsProxy(open SocketFunc) error {
+	http, err := p.listen(open, loopback(p.httpPort), (*client).serveProxy)
 	if err != nil {
 		return fmt.Errorf("start the HTTP proxy: %w", err)
 	}
-	socks, err := p.listen(socket, loopback(p.socksPort), (*client).serveSOCKS)
+	socks, err := p.listen(open, loopback(p.socksPort), (*client).serveSOCKS)
 	if err != nil {
 		return fmt.Errorf("start the SOCKS proxy: %w", err)
 	}
-	p.httpPort, p.socksPort = addrPort(http.Addr()).Port(), addrPort(socks.Addr()).Port()
+	p.httpPort, p.socksPort = http.local.Port(), socks.local.Port()
 	return nil
 }
 
-func (p *Proxy) serveDNS(socket SocketFunc, ipv6 bool) error {
+func (p *Proxy) serveDNS(open SocketFunc, ipv6 bool) error {
 	server := dnsguard.NewServer(dnsguard.Config{
 		Gate: p.gate, Resolver: p.resolver, Names: &p.names, IPv6: ipv6, Step: p.config.Step,
 	})
-	file, err := bind(socket, unix.SOCK_DGRAM, loopback(dnsPort))
+	udp, err := bind(open, unix.SOCK_DGRAM, loopback(dnsPort))
 	if err != nil {
 		return err
 	}
-	defer file.Close()
-	conn, err := net.FilePacketConn(file)
+	defer udp.Close()
+	conn, err := net.FilePacketConn(udp.File)
 	if err != nil {
 		return err
 	}
 	p.own(conn)
 	server.ServeUDP(p.ctx, conn.(*net.UDPConn))
-	l, err := p.listener(socket, loopback(dnsPort))
+	tcp, err := bind(open, unix.SOCK_STREAM, loopback(dnsPort))
+	if err != nil {
+		return err
+	}
+	defer tcp.Close()
+	l, err := net.FileListener(tcp.File)
 	if err == nil {
+		p.own(l)
 		server.ServeTCP(p.ctx, l)
 	}
 	return err
 }
 
 // listen serves each connection to addr in a goroutine of its own.
-func (p *Proxy) listen(socket SocketFunc, addr netip.AddrPort, serve func(*client)) (*net.TCPListener, error) {
-	l, err := p.listener(socket, addr)
+func (p *Proxy) listen(open SocketFunc, addr netip.AddrPort, serve func(*client)) (*socket, error) {
+	l, err := bind(open, unix.SOCK_STREAM, addr)
 	if err != nil {
 		return nil, err
 	}
+	p.own(l)
 	go func() {
 		for {
-			conn, err := l.AcceptTCP()
+			conn, err := l.accept()
 			switch {
 			case errors.Is(err, net.ErrClosed):
 				return
@@ -130,20 +136,6 @@ func (p *Proxy) listen(socket SocketFunc, addr netip.AddrPort, serve func(*clien
 	return l, nil
 }
 
-func (p *Proxy) listener(socket SocketFunc, addr netip.AddrPort) (*net.TCPListener, error) {
-	file, err := bind(socket, unix.SOCK_STREAM, addr)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	l, err := net.FileListener(file)
-	if err != nil {
-		return nil, err
-	}
-	p.own(l)
-	return l.(*net.TCPListener), nil
-}
-
 func (p *Proxy) own(l io.Closer) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -154,38 +146,35 @@ func (p *Proxy) own(l io.Closer) {
 	p.listeners = append(p.listeners, l)
 }
 
-// bind returns a socket bound to addr, and listening if it is a stream.
-func bind(socket SocketFunc, typ int, addr netip.AddrPort) (*os.File, error) {
-	domain, sockaddr := sockaddrOf(addr)
-	fd, err := socket(domain, typ|unix.SOCK_CLOEXEC, 0)
+// bind returns a socket bound to addr, and listening if it is a stream. Port 0 is any that is free.
+func bind(open SocketFunc, typ int, addr netip.AddrPort) (*socket, error) {
+	var sockaddr unix.Sockaddr = &unix.SockaddrInet6{Addr: addr.Addr().As16(), Port: int(addr.Port())}
+	if addr.Addr().Is4() {
+		sockaddr = &unix.SockaddrInet4{Addr: addr.Addr().As4(), Port: int(addr.Port())}
+	}
+	fd, err := open(rawAddressOf(addr).family(), typ|socketFlags, 0)
 	if err != nil {
 		return nil, err
 	}
 	if typ == unix.SOCK_STREAM {
 		// On a datagram socket this would let the sandbox bind the same port.
 		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
-		// Loopback has no congestion, and a default such as BBR would pace every segment with a timer.
-		_ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")
+		tune(fd, addr)
 	}
 	if err = unix.Bind(fd, sockaddr); err == nil && typ == unix.SOCK_STREAM {
 		err = unix.Listen(fd, maxClients)
+	}
+	if err == nil && addr.Port() == 0 {
+		sockaddr, err = unix.Getsockname(fd)
 	}
 	if err != nil {
 		_ = unix.Close(fd)
 		return nil, fmt.Errorf("listen on %s: %w", addr, err)
 	}
-	return os.NewFile(uintptr(fd), addr.String()), nil
-}
-
-func sockaddrOf(addr netip.AddrPort) (domain int, _ unix.Sockaddr) {
-	if addr.Addr().Is4() {
-		return unix.AF_INET, &unix.SockaddrInet4{Addr: addr.Addr().As4(), Port: int(addr.Port())}
+	if v4, ok := sockaddr.(*unix.SockaddrInet4); ok {
+		addr = netip.AddrPortFrom(addr.Addr(), uint16(v4.Port))
 	}
-	return unix.AF_INET6, &unix.SockaddrInet6{Addr: addr.Addr().As16(), Port: int(addr.Port())}
+	return newSocket(fd, addr, netip.AddrPort{}), nil
 }
 
-func addrPort(addr net.Addr) netip.AddrPort {
-	tcp, _ := addr.(*net.TCPAddr)
-	ap := tcp.AddrPort()
-	return netip.AddrPortFrom(ap.Addr().Unmap(), ap.Port())
-}
+func addrPort(addr net.Addr) netip.AddrPort { return addr.(*net.TCPAddr).AddrPort() }

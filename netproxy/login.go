@@ -64,7 +64,7 @@ func listens(diag *os.File, addr netip.AddrPort) bool {
 		_                      uint32
 		Cookie                 uint64
 	}
-	family, _ := sockaddrOf(addr)
+	family := rawAddressOf(addr).family()
 	request.Header = unix.NlMsghdr{Len: uint32(binary.Size(request)), Type: unix.SOCK_DIAG_BY_FAMILY, Flags: unix.NLM_F_REQUEST}
 	request.Family, request.Protocol, request.States, request.Cookie = uint8(family), unix.IPPROTO_TCP, ^uint32(0), ^uint64(0)
 	binary.BigEndian.PutUint16(request.Port[:], addr.Port())

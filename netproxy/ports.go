@@ -2,11 +2,8 @@ package netproxy
 
 import (
 	"errors"
-	"fmt"
 	"io"
-	"net"
 	"net/netip"
-	"os"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -44,12 +41,12 @@ func (p *Proxy) forwardPorts(inside SocketFunc) error {
 }
 
 // listenOnLocalhost listens on both loopback addresses, since programs differ in which one localhost means.
-func (p *Proxy) listenOnLocalhost(socket SocketFunc, port uint16, serve func(*client)) ([]io.Closer, error) {
-	v4, err := p.listen(socket, loopback(port), serve)
+func (p *Proxy) listenOnLocalhost(open SocketFunc, port uint16, serve func(*client)) ([]io.Closer, error) {
+	v4, err := p.listen(open, loopback(port), serve)
 	if err != nil {
 		return nil, err
 	}
-	v6, err := p.listen(socket, loopback6(port), serve)
+	v6, err := p.listen(open, loopback6(port), serve)
 	switch {
 	case err == nil:
 		return []io.Closer{v4, v6}, nil
@@ -77,9 +74,9 @@ func (c *client) serveHostPort(port uint16) {
 
 // servePublished is the one case in which the client is on the host and the link leads into the sandbox.
 func (c *client) servePublished(inside SocketFunc, port uint16, rule string) {
-	conn, err := connect(inside, loopback(port))
+	conn, err := connect(c.ctx, inside, loopback(port))
 	if err != nil {
-		conn, err = connect(inside, loopback6(port))
+		conn, err = connect(c.ctx, inside, loopback6(port))
 	}
 	if err != nil {
 		c.abort()
@@ -90,24 +87,4 @@ func (c *client) servePublished(inside SocketFunc, port uint16, rule string) {
 	if l, err := c.newLink(conn, e); err == nil {
 		c.relay(l, func() error { return nil })
 	}
-}
-
-func connect(socket SocketFunc, addr netip.AddrPort) (net.Conn, error) {
-	domain, sockaddr := sockaddrOf(addr)
-	fd, err := socket(domain, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return nil, err
-	}
-	file := os.NewFile(uintptr(fd), addr.String())
-	defer file.Close()
-	// On loopback, connect only waits if the server's backlog is full.
-	timeout := unix.NsecToTimeval(connectInwardTimeout.Nanoseconds())
-	_ = unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_SNDTIMEO, &timeout)
-	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
-		err = unix.Connect(fd, sockaddr)
-	}
-	if err != nil && !errors.Is(err, unix.EISCONN) {
-		return nil, fmt.Errorf("connect to %s: %w", addr, err)
-	}
-	return net.FileConn(file)
 }

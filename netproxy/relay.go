@@ -46,8 +46,8 @@ func (c *client) relay(l *link, screen func() error) (takenOver bool) {
 		err = c.proxy.pump(l.Conn, c.conn, &l.sent)
 	}
 	if err != nil {
-		if tcp, ok := l.Conn.(*net.TCPConn); ok {
-			_ = tcp.SetLinger(0)
+		if tcp, ok := l.Conn.(*socket); ok {
+			tcp.resetOnClose()
 		}
 		c.abort()
 	}
@@ -59,13 +59,10 @@ func (c *client) relay(l *link, screen func() error) (takenOver bool) {
 // find that out, after it has passed on what dst last said.
 func (p *Proxy) pump(dst, src net.Conn, count *atomic.Int64) error {
 	move := func() (int, error) { return copyOnce(dst, src) }
-	from, ok1 := src.(*net.TCPConn)
-	to, ok2 := dst.(*net.TCPConn)
+	from, ok1 := src.(*socket)
+	to, ok2 := dst.(*socket)
 	if ok1 && ok2 {
-		m := &mover{pipes: p.pipes, dst: to}
-		m.from, _ = from.SyscallConn()
-		m.to, _ = to.SyscallConn()
-		move = m.move
+		move = (&mover{pipes: p.pipes, from: from, to: to}).move
 	}
 	for {
 		n, err := move()
@@ -98,8 +95,7 @@ func copyOnce(dst io.Writer, src io.Reader) (int, error) {
 // A mover moves data from one socket to another, and holds neither buffer nor pipe while it waits for some.
 type mover struct {
 	pipes    chan *pipe
-	from, to syscall.RawConn
-	dst      io.Writer
+	from, to *socket
 	bulk     bool // the last read was large, so splicing will pay
 }
 
@@ -117,7 +113,7 @@ func (m *mover) move() (n int, err error) {
 		through, buffer = nil, nil
 	}
 	defer release()
-	waitErr := m.from.Read(func(fd uintptr) bool {
+	waitErr := m.from.raw.Read(func(fd uintptr) bool {
 		if m.bulk {
 			through = takePipe(m.pipes)
 		}
@@ -125,7 +121,7 @@ func (m *mover) move() (n int, err error) {
 			n, err = splice(int(fd), through.write, pipeSize)
 		} else {
 			buffer = buffers.Get().(*[bufferSize]byte)
-			n, err = unix.Read(int(fd), buffer[:])
+			n, err = transfer(unix.SYS_RECVFROM, fd, buffer[:])
 		}
 		if errors.Is(err, unix.EAGAIN) {
 			release()
@@ -144,9 +140,9 @@ func (m *mover) move() (n int, err error) {
 	case n == 0:
 		return 0, io.EOF
 	case through == nil:
-		_, err = m.dst.Write(buffer[:n])
+		_, err = m.to.Write(buffer[:n])
 	default:
-		if err = through.drain(m.to, n); err != nil {
+		if err = through.drain(m.to.raw, n); err != nil {
 			through.close() // it still holds this connection's data
 			through = nil
 			m.pipes <- nil

@@ -13,6 +13,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/belay-sandbox/belay/internal/control"
 	"github.com/belay-sandbox/belay/policy"
 )
@@ -163,8 +165,6 @@ func (r *route) dial(ctx context.Context, tunnel bool) (*link, error) {
 			return nil, err
 		}
 	}
-	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
-	defer cancel()
 	var (
 		conn net.Conn
 		err  error
@@ -213,16 +213,15 @@ func (r *route) close() {
 }
 
 // dialFirst returns a connection to whichever address answers first, starting them in order.
-func dialFirst(ctx context.Context, addrs []netip.AddrPort) (net.Conn, error) {
-	var dialer net.Dialer
+func dialFirst(ctx context.Context, addrs []netip.AddrPort) (*socket, error) {
 	if len(addrs) == 1 {
-		return dialer.DialContext(ctx, "tcp", addrs[0].String())
+		return connect(ctx, unix.Socket, addrs[0])
 	}
-	ctx, cancel := context.WithCancel(ctx)
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
-	conns, errs := make(chan net.Conn), make(chan error, len(addrs))
+	conns, errs := make(chan *socket), make(chan error, len(addrs))
 	try := func(addr netip.AddrPort) {
-		conn, err := dialer.DialContext(ctx, "tcp", addr.String())
+		conn, err := connect(ctx, unix.Socket, addr)
 		if err != nil {
 			errs <- err
 			return

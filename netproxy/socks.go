@@ -46,7 +46,7 @@ func (s socksStatus) reply() []byte {
 }
 
 func (c *client) serveSOCKS() {
-	c.findStep(addrPort(c.conn.LocalAddr()))
+	c.findStep(c.conn.local)
 	in := bufio.NewReaderSize(c.conn, 512)
 	_ = c.conn.SetReadDeadline(time.Now().Add(handshakeTimeout))
 	t, err := readSOCKS(in, c.conn)

@@ -14,7 +14,6 @@ import (
 	"net/netip"
 	"net/url"
 	"strings"
-	"time"
 
 	"golang.org/x/net/http/httpproxy"
 
@@ -86,19 +85,14 @@ func (p *Proxy) dialUpstream(ctx context.Context, via *url.URL, t target, tunnel
 	if err != nil {
 		return nil, err
 	}
-	conn := socket
+	var conn net.Conn = socket
 	if via.Scheme == "https" {
 		conn = tls.Client(socket, &tls.Config{ServerName: via.Hostname(), RootCAs: p.roots(), MinVersion: tls.VersionTLS12})
 	}
 	if !tunnel {
 		return conn, nil
 	}
-	stop := context.AfterFunc(ctx, func() { _ = socket.SetDeadline(time.Unix(1, 0)) })
-	err = requestTunnel(conn, via.User, t)
-	if !stop() {
-		err = ctx.Err()
-	}
-	if err != nil {
+	if err := socket.within(ctx, func() error { return requestTunnel(conn, via.User, t) }); err != nil {
 		_ = socket.Close()
 		return nil, err
 	}
