@@ -78,8 +78,10 @@ func (sc *Scanner) HoldsCredential(s string) bool {
 }
 
 // Find returns the matches in s, in order. Matches that overlap become one, so that no part of either is left.
-func (sc *Scanner) Find(s string) []Match {
-	var found []Match
+func (sc *Scanner) Find(s string) []Match { return sc.find(nil, s) }
+
+// find is Find with matches that are known already.
+func (sc *Scanner) find(found []Match, s string) []Match {
 	for _, p := range sc.patterns {
 		for _, at := range p.Regex.FindAllStringIndex(s, -1) {
 			if at[0] < at[1] {
@@ -91,9 +93,7 @@ func (sc *Scanner) Find(s string) []Match {
 		found = detect(found, s)
 	}
 	for _, secret := range sc.secrets {
-		for i := index(s, secret, 0); i >= 0; i = index(s, secret, i+len(secret)) {
-			found = append(found, Match{i, i + len(secret), Credential})
-		}
+		found = findLiteral(found, s, Credential, secret)
 	}
 	slices.SortStableFunc(found, func(a, b Match) int { return cmp.Compare(a.Start, b.Start) })
 	merged := found[:0]
@@ -109,6 +109,13 @@ func (sc *Scanner) Find(s string) []Match {
 		}
 	}
 	return merged
+}
+
+func findLiteral(found []Match, s, kind, value string) []Match {
+	for i := index(s, value, 0); i >= 0; i = index(s, value, i+len(value)) {
+		found = append(found, Match{i, i + len(value), kind})
+	}
+	return found
 }
 
 // Replace returns s with each match swapped for what with returns.

@@ -4,6 +4,7 @@ import (
 	"crypto/hmac"
 	"crypto/sha256"
 	"encoding/hex"
+	"slices"
 	"strings"
 	"sync"
 )
@@ -18,6 +19,8 @@ const (
 
 	maxVault  = 16 << 20 // bytes
 	entryCost = 128      // what a token and its place in the map take
+
+	maxWatched = 256 // each is one more pass over every request
 )
 
 // Vault swaps values for tokens and back. It holds the values in memory only, and is safe for concurrent use.
@@ -27,6 +30,43 @@ type Vault struct {
 	values map[string]string
 	size   int
 	full   bool
+
+	watching sync.Mutex
+	watched  []watched // oldest first; replaced, never changed
+}
+
+// A watched value is looked for as it is, because the text around it may no longer give it away.
+type watched struct{ kind, value string }
+
+// Find is sc.Find, but also finds values that it once knew only by their surroundings, as in API_KEY=... A model can
+// put the token of one anywhere, and once that is restored the value comes back there in the next request.
+func (v *Vault) Find(sc *Scanner, s string) []Match {
+	v.watching.Lock()
+	list := v.watched
+	v.watching.Unlock()
+	var found []Match
+	for _, w := range list {
+		found = findLiteral(found, s, w.kind, w.value)
+	}
+	found = sc.find(found, s)
+	for _, m := range found {
+		value := s[m.Start:m.End]
+		if len(value) < minSecret || len(value) > maxVault/maxWatched {
+			continue
+		}
+		if alone := sc.Find(value); len(alone) == 0 || alone[0].End-alone[0].Start < len(value) {
+			v.watch(m.Kind, value)
+		}
+	}
+	return found
+}
+
+func (v *Vault) watch(kind, value string) {
+	v.watching.Lock()
+	defer v.watching.Unlock()
+	if !slices.Contains(v.watched, watched{kind, value}) {
+		v.watched = slices.Concat(v.watched[max(0, len(v.watched)+1-maxWatched):], []watched{{kind, strings.Clone(value)}})
+	}
 }
 
 // NewVault returns an empty vault. Vaults with the same key give a value the same token. Without the key, a

@@ -108,6 +108,20 @@ func usageOf(event value) usage {
 	}
 	counts := event.get("usage", "usageMetadata")
 	u := usage{model: event.get("model", "modelVersion").text()}
+	u.add(counts)
+	for _, pass := range counts.get("iterations").children() {
+		if pass.get("type").text() == "compaction" { // Anthropic leaves these out of the totals
+			u.add(pass)
+		}
+	}
+	u.final = u.input+u.output > 0
+	for _, candidate := range event.get("candidates").children() { // Gemini has counts in every event
+		u.final = u.final && candidate.get("finishReason").text() != ""
+	}
+	return u
+}
+
+func (u *usage) add(counts value) {
 	for key, n := range counts.children() {
 		switch key.text() {
 		case "input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "prompt_tokens",
@@ -117,8 +131,6 @@ func usageOf(event value) usage {
 			u.output += n.count()
 		}
 	}
-	u.final = u.input+u.output > 0
-	return u
 }
 
 // A delta is a string that goes on in later events of its channel. With no string, it ends all the channels

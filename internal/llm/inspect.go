@@ -17,6 +17,7 @@ const maxFindings = 100_000
 // to, so a field that a provider adds tomorrow is covered.
 type inspection struct {
 	scanner *dlp.Scanner
+	vault   *dlp.Vault // nil unless findings are tokenized
 	swap    func(kind, value string) string
 	found   map[string]int // by kind
 	total   int
@@ -32,7 +33,12 @@ func (in *inspection) summary() string {
 }
 
 func (in *inspection) clean(s string) (_ string, changed bool) {
-	matches := in.scanner.Find(s)
+	var matches []dlp.Match
+	if in.vault != nil {
+		matches = in.vault.Find(in.scanner, s)
+	} else {
+		matches = in.scanner.Find(s)
+	}
 	if in.total += len(matches); in.total > maxFindings {
 		in.err = fmt.Errorf("it has more than %d findings", maxFindings)
 	}

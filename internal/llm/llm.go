@@ -105,6 +105,7 @@ func (p *Proxy) RoundTrip(req *http.Request, step uint64, next http.RoundTripper
 	c.format, c.generates = formatOf(req)
 	c.meter = meter{call: c, requested: modelInPath(req.URL.Path)}
 	req = req.Clone(req.Context())
+	AskForReadableReply(req.Header)
 	if req.Header.Get("Upgrade") != "" {
 		return c.upgrade(req, next)
 	}
@@ -113,7 +114,6 @@ func (p *Proxy) RoundTrip(req *http.Request, step uint64, next http.RoundTripper
 	if posts && c.spent() {
 		return c.refuse(req, http.StatusBadRequest, c.overBudget()), nil
 	}
-	req.Header.Set("Accept-Encoding", "gzip")
 	send := next.RoundTrip
 	if req.Body != nil && req.Body != http.NoBody && (c.generates || c.inspects()) {
 		send = func(req *http.Request) (*http.Response, error) { return c.send(req, next) }
@@ -229,7 +229,8 @@ func (c *call) inspect(root value) policy.Decision {
 	mode := c.settings.DLP.Mode
 	in := &inspection{scanner: scanner, swap: dlp.Redact, found: map[string]int{}}
 	if mode == policy.DLPTokenize {
-		in.swap = c.vault().Tokenize
+		in.vault = c.vault()
+		in.swap = in.vault.Tokenize
 	}
 	in.request("", root)
 	switch {

@@ -19,6 +19,8 @@ var counted = []struct{ name, path, reply string }{
 		`{"type":"message_start","message":{"model":"m","usage":{"input_tokens":10,"cache_read_input_tokens":20,"output_tokens":1}}}`,
 		`{"type":"ping"}`, `{"type":"content_block_delta","index":0,"delta":{"type":"text_delta","text":"B"}}`,
 		`{"type":"content_block_stop","index":0}`, `{"type":"message_delta","usage":{"output_tokens":12}}`, `{"type":"message_stop"}`)},
+	{"anthropic compaction", messages, `{"model":"m","usage":{"input_tokens":5,"output_tokens":2,"iterations":[` +
+		`{"type":"compaction","input_tokens":25,"output_tokens":10},{"type":"message","input_tokens":5,"output_tokens":2}]}}`},
 	{"chat", completions, "\n\n" + `{"model":"m","usage":{"prompt_tokens":30,"completion_tokens":12,"total_tokens":42,"prompt_tokens_details":{"cached_tokens":9}}}`},
 	{"chat stream", completions, ": wait\n\n" + sse(`{"model":"m","choices":[{"delta":{"content":"}\""}}],"usage":null}`,
 		`{"model":"m","choices":[],"usage":{"prompt_tokens":30,"completion_tokens":12}}`, "[DONE]")},
@@ -44,7 +46,7 @@ func TestTokensAreCountedAndRepliesPassUnchanged(t *testing.T) {
 				}
 				reply := ok(iotest.OneByteReader(strings.NewReader(compress(encoding, c.reply))))
 				reply.Header.Set("Content-Encoding", encoding)
-				res := r.exchange(t, post(c.path, `{}`, "Accept-Encoding", "br"), reply)
+				res := r.exchange(t, post(c.path, `{}`, "Accept-Encoding", "br, gzip"), reply)
 				if res.got != c.reply || reply.Header.Get("Content-Encoding") != "" || res.header.Get("Accept-Encoding") != "gzip" {
 					t.Errorf("%s %s: got %q", c.name, encoding, res.got)
 				}
@@ -62,7 +64,7 @@ func TestWhatRunsNoModelIsNotCounted(t *testing.T) {
 	r.send(t, messages+"/count_tokens", `{}`, `{"input_tokens":30}`)
 	fetch := post(responses+"/resp_1", "")
 	fetch.Method = http.MethodGet
-	r.exchange(t, fetch, ok(strings.NewReader(counted[4].reply)))
+	r.exchange(t, fetch, ok(strings.NewReader(counted[5].reply)))
 	r.exchange(t, post(messages, `{}`), &http.Response{StatusCode: 529, Body: http.NoBody})
 	if len(r.events) > 0 || r.used.Load() > 0 {
 		t.Errorf("logged %+v", r.events)
@@ -103,6 +105,24 @@ func TestBrokenReplyIsBrokenForTheClientAndEstimated(t *testing.T) {
 	must(t, reply.Body.Close())
 	if e := r.last(); string(got) != start || !errors.Is(err, cut) || e.Model != "m" || e.InputTokens != 4 || e.OutputTokens != 10 || !strings.Contains(e.Reason, "estimated") {
 		t.Errorf("got %q, %v, logged %+v", got, err, e)
+	}
+}
+
+func TestGeminiStreamThatEndsEarlyIsEstimated(t *testing.T) {
+	r := newRig(t, "")
+	r.send(t, generate, `{}`, sse(`{"candidates":[{"content":{"parts":[{"text":"12345678"}]}}],"usageMetadata":{"promptTokenCount":30}}`))
+	if e := r.last(); e.InputTokens != 30 || e.OutputTokens != 2 || e.Reason == "" {
+		t.Errorf("logged %+v", e)
+	}
+}
+
+// An error passes as it came, so it must come in an encoding that the client knows.
+func TestProviderIsNotOfferedWhatTheClientCannotRead(t *testing.T) {
+	for offer, want := range map[string]string{"": "identity", "br": "identity", "gzip;q=0.0": "identity", "br, GZIP; q=0.5": "gzip"} {
+		res := newRig(t, "").exchange(t, post(messages, `{}`, "Accept-Encoding", offer), &http.Response{StatusCode: 429, Body: http.NoBody})
+		if got := res.header.Get("Accept-Encoding"); got != want {
+			t.Errorf("for %q the provider was offered %q", offer, got)
+		}
 	}
 }
 

@@ -28,6 +28,20 @@ func encodingOf(h http.Header) string {
 	return ""
 }
 
+// AskForReadableReply narrows the compression that a request accepts to what belay can read. It never widens it,
+// since an error or a file reaches the client as it came. A range of a gzip stream cannot be read.
+func AskForReadableReply(h http.Header) {
+	encoding := "identity"
+	for offer := range strings.SplitSeq(strings.ToLower(strings.Join(h["Accept-Encoding"], ",")), ",") {
+		name, weight, weighted := strings.Cut(offer, ";")
+		if strings.TrimSpace(name) == "gzip" && (!weighted || strings.ContainsAny(weight, "123456789")) && h.Get("Range") == "" {
+			encoding = "gzip"
+		}
+	}
+	h.Set("Accept-Encoding", encoding)
+	h.Del("Sec-Websocket-Extensions")
+}
+
 // decompressor returns nil for an encoding that it does not know.
 func decompressor(encoding string) func(io.Reader) (io.Reader, error) {
 	switch encoding {

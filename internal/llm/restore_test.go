@@ -173,3 +173,15 @@ func FuzzReplyWithoutTokensPassesUnchanged(f *testing.F) {
 		}
 	})
 }
+
+func TestRestoredValueDoesNotLeaveInTheNextRequest(t *testing.T) {
+	const key = "q7Zx2Lm9Vb4Nc8Rt1Yw6Hk3J"
+	r, bare := newRig(t, tokenizing), `{"system":"connect('`+key+`')"}`
+	if sent := r.send(t, messages, bare, "{}").sent; sent != bare {
+		t.Fatalf("the key should have no shape of its own: %s", sent)
+	}
+	token := r.token(t, "API_KEY="+key)
+	if sent := r.send(t, messages, bare, "{}").sent; sent != strings.Replace(bare, key, token, 1) {
+		t.Errorf("sent %s", sent)
+	}
+}

@@ -27,8 +27,6 @@ func (c *call) upgrade(req *http.Request, next http.RoundTripper) (*http.Respons
 	case c.inspects(): // at this status Codex goes on over HTTP at once
 		return c.refuse(req, http.StatusUpgradeRequired, uninspectable(errors.New("it asks for a WebSocket; use plain HTTP"))), nil
 	}
-	req.Header.Del("Sec-Websocket-Extensions") // compression
-	req.Header.Set("Accept-Encoding", "gzip")
 	reply, err := next.RoundTrip(req)
 	if err != nil {
 		return nil, err
