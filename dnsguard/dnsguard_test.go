@@ -188,6 +188,26 @@ func TestLargeAnswerIsFetchedAndServedOverTCP(t *testing.T) {
 	}
 }
 
+func TestClientThatHasClosedItsHalfGetsItsAnswer(t *testing.T) {
+	r := newRig(t, newZone(t, dns.RcodeSuccess, "ok.test. TXT hello"), "allowed: [ok.test]")
+	conn, err := dns.Dial("tcp", r.addr)
+	testenv.Must(t, err)
+	defer conn.Close()
+	testenv.Must(t, conn.WriteMsg(new(dns.Msg).SetQuestion("ok.test.", dns.TypeTXT)))
+	testenv.Must(t, conn.Conn.(*net.TCPConn).CloseWrite())
+	if reply, err := conn.ReadMsg(); err != nil || len(reply.Answer) != 1 {
+		t.Error(reply, err)
+	}
+}
+
+func TestUnknownEDNSVersionIsNamedAsSuch(t *testing.T) {
+	query := new(dns.Msg).SetQuestion("ok.test.", dns.TypeA).SetEdns0(4096, false)
+	query.IsEdns0().SetVersion(1)
+	if reply := newRig(t, newZone(t, dns.RcodeSuccess), "allowed: [ok.test]").send("udp", query); reply.Rcode != dns.RcodeBadVers {
+		t.Error(reply)
+	}
+}
+
 func TestMalformedAndOversizedQueriesAreRefused(t *testing.T) {
 	r := newRig(t, newZone(t, dns.RcodeSuccess), "allowed: [ok.test]")
 	two := new(dns.Msg).SetQuestion("ok.test.", dns.TypeA)

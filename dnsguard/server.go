@@ -88,10 +88,13 @@ func (s *Server) serveStream(ctx context.Context, conn net.Conn) {
 	defer conn.Close()
 	stream := &dns.Conn{Conn: conn}
 	from := asker{"tcp", conn.RemoteAddr().(*net.TCPAddr).AddrPort(), conn.LocalAddr().(*net.TCPAddr).AddrPort(),
-		func(reply []byte) { _, _ = stream.Write(reply) }}
+		func(reply []byte) {
+			_ = conn.SetWriteDeadline(time.Now().Add(tcpTimeout))
+			_, _ = stream.Write(reply)
+		}}
 	packet := make([]byte, maxQuery)
 	for ctx.Err() == nil {
-		_ = conn.SetDeadline(time.Now().Add(tcpTimeout))
+		_ = conn.SetReadDeadline(time.Now().Add(tcpTimeout))
 		n, err := stream.Read(packet) // fails on a query that does not fit
 		if err != nil {
 			return
@@ -133,6 +136,8 @@ func (s *Server) serve(ctx context.Context, packet []byte, from asker) {
 		from.reply(&dns.Msg{MsgHdr: query.MsgHdr}, dns.RcodeFormatError)
 	case query.Opcode != dns.OpcodeQuery || query.Question[0].Qclass != dns.ClassINET:
 		from.reply(query, dns.RcodeNotImplemented)
+	case query.IsEdns0() != nil && query.IsEdns0().Version() != 0:
+		from.reply(query, dns.RcodeBadVers) // RFC 6891, section 6.1.3
 	default:
 		s.answer(ctx, query, from)
 	}
@@ -188,7 +193,7 @@ func (s *Server) forward(ctx context.Context, query *dns.Msg, host policy.Host, 
 		Step: s.config.Step(from.network, from.client, from.server), Kind: audit.DNS, Op: "lookup",
 		Target: host.Name, Decision: audit.Allow,
 	})
-	go func() {
+	fetch := func() {
 		defer s.forwarded.Add(-1)
 		upstream, err := s.config.Resolver.exchange(ctx, host.Name, q.Qtype)
 		if err != nil {
@@ -203,7 +208,12 @@ func (s *Server) forward(ctx context.Context, query *dns.Msg, host policy.Host, 
 			}
 		}
 		from.reply(query, upstream.Rcode, records...)
-	}()
+	}
+	if from.network == "tcp" {
+		fetch() // or a client that has closed its half would be hung up on before the answer
+	} else {
+		go fetch()
+	}
 }
 
 func addressRecord(q dns.Question, v4, v6 netip.Addr) []dns.RR {
