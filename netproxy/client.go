@@ -2,6 +2,7 @@ package netproxy
 
 import (
 	"context"
+	"crypto/tls"
 	"maps"
 	"net"
 	"net/netip"
@@ -9,6 +10,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/belay-sandbox/belay/internal/audit"
 	"github.com/belay-sandbox/belay/policy"
@@ -172,6 +175,19 @@ func (l *link) Write(b []byte) (int, error) {
 	n, err := l.Conn.Write(b)
 	l.sent.Add(int64(n - len(b)))
 	return n, err
+}
+
+// hungUp reports whether the server has given up on a link that was never used. net/http would not try another.
+func (l *link) hungUp() bool {
+	conn := l.Conn
+	if secured, ok := conn.(*tls.Conn); ok {
+		conn = secured.NetConn()
+	}
+	ready := 1
+	_ = conn.(*socket).raw.Control(func(fd uintptr) {
+		ready, _ = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}, 0)
+	})
+	return ready != 0
 }
 
 func (l *link) CloseWrite() error { return closeWrite(l.Conn) }

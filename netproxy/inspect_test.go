@@ -8,10 +8,12 @@ import (
 	"encoding/base64"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/belay-sandbox/belay/internal/audit"
@@ -316,4 +318,38 @@ func TestCredentialsHostIsAskedOnlyForEncodingsThatCanBeScrubbed(t *testing.T) {
 	has(t, fetch(client, "GET", url, "Accept-Encoding", "br, gzip, zstd"), "[gzip]")
 	has(t, fetch(client, "GET", url, "Accept-Encoding", "gzip", "Range", "bytes=5-"), "[identity]")
 	has(t, fetch(client, "GET", url), "[identity]")
+}
+
+func TestRequestTrailersPass(t *testing.T) {
+	w := newWorld(t)
+	server := w.serveHTTPS("a.test", func(out http.ResponseWriter, req *http.Request) {
+		_, _ = io.Copy(io.Discard, req.Body)
+		fmt.Fprint(out, req.Trailer)
+	})
+	w.start(allowing(allow(server))+credentialFor(server), "KEY="+realKey)
+	has(t, say(tls.Client(w.tunnel(server), w.clientTLS("a.test")), "PUT / HTTP/1.1\r\nHost: a.test\r\nConnection: close\r\n"+
+		"Transfer-Encoding: chunked\r\nTrailer: Sum\r\n\r\n1\r\nx\r\n0\r\nSum: 120\r\n\r\n"), "Sum:[120]")
+}
+
+// Clients connect ahead of need, and servers drop a connection on which no TLS handshake begins.
+func TestFirstRequestMayComeAfterTheServerHasHungUp(t *testing.T) {
+	w := newWorld(t)
+	var accepted atomic.Int32
+	hangUp := make(chan struct{})
+	server := w.serveTCP("a.test", func(conn *net.TCPConn) {
+		if accepted.Add(1) == 1 {
+			<-hangUp
+			return
+		}
+		secured := tls.Server(conn, w.serverTLS())
+		_, _ = http.ReadRequest(bufio.NewReader(secured))
+		fmt.Fprint(secured, "HTTP/1.1 204 No Content\r\n\r\n")
+	})
+	w.start(allowing(allow(server, "methods: [GET]")))
+	conn := tls.Client(w.tunnel(server), w.clientTLS("a.test"))
+	testenv.Must(t, conn.Handshake())
+	close(hangUp)
+	c := w.proxy.openClients()[0]
+	testenv.Eventually(t, "the server has hung up", func() bool { return c.route.spare.Load().hungUp() })
+	has(t, say(conn, "GET / HTTP/1.0\r\n\r\n"), " 204 ")
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"io"
 	"maps"
 	"net"
@@ -25,6 +26,7 @@ type exchange struct {
 	route     *route
 	inspected bool
 	event     audit.Event
+	trailer   http.Header // the client's own, which is filled when its body ends: a clone would stay empty
 }
 
 // serveRequest serves every such request: sent to the proxy's port, in the clear in a tunnel, or decrypted.
@@ -133,6 +135,7 @@ func (x *exchange) forward(w http.ResponseWriter, req *http.Request) {
 		req, done = x.passHalfClose(req)
 		defer done()
 	}
+	x.trailer = req.Trailer
 	body := &requestBody{ReadCloser: req.Body}
 	body.finished.Store(req.ContentLength == 0)
 	(&httputil.ReverseProxy{
@@ -147,6 +150,9 @@ func (x *exchange) forward(w http.ResponseWriter, req *http.Request) {
 		BufferPool:    bufferPool{},
 		ErrorLog:      silentLog(),
 		ModifyResponse: func(reply *http.Response) error {
+			if reply.StatusCode == http.StatusProxyAuthRequired && x.route.via != nil && !x.secure {
+				return fmt.Errorf("upstream proxy %s: %w", x.route.via.Host, errProxyPassword) // the client has none to give
+			}
 			status = reply.StatusCode
 			w.Header()["Content-Type"] = nil // or net/http would guess one
 			if req.ProtoMajor == 1 && !body.finished.Load() {
@@ -175,6 +181,10 @@ func (x *exchange) rewrite(out, in *http.Request) {
 			out.Header[name] = values
 		}
 	}
+	if x.route.via != nil && scheme == "http" {
+		// net/http makes the URL for a proxy from Host, which would let that header choose the host and the port.
+		out.Host = strings.TrimSuffix(out.URL.Host, ":80")
+	}
 	if x.inspected {
 		// The server gets the very path that was judged, so it cannot read it another way.
 		out.URL.RawPath = policy.CleanPath(in.URL.EscapedPath())
@@ -202,6 +212,9 @@ func (x *exchange) throughLLM(req *http.Request) (*http.Response, error) {
 
 func (x *exchange) send(req *http.Request) (*http.Response, error) {
 	r := x.route
+	if req.Trailer != nil {
+		req.Trailer = x.trailer
+	}
 	r.once.Do(func() { r.transport = r.newTransport(req.ProtoMajor == 2, req.URL.Scheme == "https") })
 	if credentials := x.client.proxy.credentialsFor(r.target); len(credentials) > 0 && req.URL.Scheme == "https" {
 		return sendWithCredentials(req, credentials, r.transport)
@@ -221,8 +234,10 @@ func (r *route) newTransport(http2, secure bool) *http.Transport {
 		},
 		DialContext: func(_ context.Context, _, addr string) (net.Conn, error) {
 			l := r.spare.Swap(nil)
-			if l != nil {
+			if l != nil && !l.hungUp() {
 				return l, nil
+			} else if l != nil {
+				_ = l.Close()
 			}
 			l, err := r.dial(r.client.ctx, addr != upstream)
 			if err != nil {

@@ -2,8 +2,10 @@ package netproxy
 
 import (
 	"bufio"
+	"context"
 	"crypto/tls"
 	"encoding/base64"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -13,6 +15,8 @@ import (
 	"sync/atomic"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/belay-sandbox/belay/internal/audit"
 	"github.com/belay-sandbox/belay/internal/control"
@@ -97,6 +101,35 @@ func TestNextAddressIsTriedWhenOneFails(t *testing.T) {
 	if _, err := dialFirst(t.Context(), []netip.AddrPort{bad, bad}); err == nil {
 		t.Error("connected to nothing")
 	}
+}
+
+func TestSOCKSReplySaysWhyAConnectionFailed(t *testing.T) {
+	for err, want := range map[error]socksStatus{unix.ECONNREFUSED: 5, unix.ENETUNREACH: 3, unix.EHOSTUNREACH: 4, &refusal{}: 2} {
+		if got := socksStatusOf(fmt.Errorf("connect: %w", err)); got != want {
+			t.Errorf("%v: reply %d, want %d", err, got, want)
+		}
+	}
+}
+
+// A listener whose backlog is full drops handshakes, so this connect has to wait as one across a network does.
+func TestConnectWaitsForASlowHandshakeOrIsCancelled(t *testing.T) {
+	t.Parallel()
+	l, err := bind(unix.Socket, unix.SOCK_STREAM, loopback(0))
+	testenv.Must(t, err)
+	defer l.Close()
+	testenv.Must(t, l.raw.Control(func(fd uintptr) { _ = unix.Listen(int(fd), 0) }))
+	first, err := connect(t.Context(), unix.Socket, l.local)
+	testenv.Must(t, err)
+	defer first.Close()
+	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+	defer cancel()
+	if _, err := connect(ctx, unix.Socket, l.local); !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("with a full backlog: %v", err)
+	}
+	time.AfterFunc(100*time.Millisecond, func() { _, _ = l.accept() })
+	second, err := connect(t.Context(), unix.Socket, l.local)
+	testenv.Must(t, err)
+	testenv.Must(t, second.Close())
 }
 
 func TestFailureIsNotCalledARefusal(t *testing.T) {
@@ -272,8 +305,17 @@ func TestUpstreamProxy(t *testing.T) {
 	if has(t, got, " 502 ", "wants a user and password"); strings.Contains(got, "wrong") {
 		t.Errorf("the password is in %q", got)
 	}
+	has(t, fetch(w.client("http", false), "GET", "http://far.test"), "502 ", "wants a user and password")
 	w.start(rules, "HTTPS_PROXY=gopher://proxy.test")
 	has(t, fetch(w.client("http", false), "GET", "http://"+near), "502", "proxy setting")
+}
+
+func TestHostHeaderDoesNotSteerTheUpstreamProxy(t *testing.T) {
+	w := newWorld(t)
+	w.start(allowing("far.test", "other.test"), "HTTP_PROXY=http://"+w.serveHTTP("proxy.test", describe))
+	for _, host := range []string{"far.test", "far.test:8080", "other.test"} {
+		has(t, say(w.tunnel("far.test:80"), "GET /x HTTP/1.0\r\nHost: "+host+"\r\n\r\n"), "GET http://far.test/x")
+	}
 }
 
 func TestTunnelMustNameAnAllowedHost(t *testing.T) {

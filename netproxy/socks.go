@@ -33,6 +33,7 @@ const (
 	socksOK          socksStatus = 0
 	socksFailure     socksStatus = 1
 	socksNotAllowed  socksStatus = 2
+	socksNoNetwork   socksStatus = 3
 	socksUnreachable socksStatus = 4
 	socksRefused     socksStatus = 5
 	socksBadCommand  socksStatus = 7
@@ -72,6 +73,8 @@ func socksStatusOf(err error) socksStatus {
 		return socksNotAllowed
 	} else if errors.Is(err, unix.ECONNREFUSED) {
 		return socksRefused
+	} else if errors.Is(err, unix.ENETUNREACH) {
+		return socksNoNetwork
 	}
 	return socksUnreachable
 }

@@ -15,6 +15,8 @@ import (
 	"net/textproto"
 	"slices"
 	"strings"
+
+	"github.com/belay-sandbox/belay/internal/llm"
 )
 
 // sendWithCredentials puts the real values into req's headers and takes them out of the reply. It sends that
@@ -24,12 +26,13 @@ func sendWithCredentials(req *http.Request, credentials []credential, transport 
 	for _, c := range credentials {
 		in, out = append(in, swap{c.standIn, c.real}), append(out, swap{c.real, c.standIn})
 	}
-	req = req.Clone(httptrace.WithClientTrace(req.Context(), &httptrace.ClientTrace{
+	req = req.WithContext(httptrace.WithClientTrace(req.Context(), &httptrace.ClientTrace{
 		Got1xxResponse: func(_ int, header textproto.MIMEHeader) error {
 			out.applyToHeader(http.Header(header))
 			return nil
 		},
 	}))
+	req.Header = req.Header.Clone()
 	in.longestFirst()
 	in.applyToHeader(req.Header)
 	for i, value := range req.Header["Authorization"] {
@@ -42,13 +45,7 @@ func sendWithCredentials(req *http.Request, credentials []credential, transport 
 		}
 	}
 	out.longestFirst()
-	// The reply has to be readable to be scrubbed, which a part of a gzip stream is not.
-	if strings.Contains(req.Header.Get("Accept-Encoding"), "gzip") && req.Header.Get("Range") == "" {
-		req.Header.Set("Accept-Encoding", "gzip")
-	} else {
-		req.Header.Set("Accept-Encoding", "identity")
-	}
-	req.Header.Del("Sec-Websocket-Extensions")
+	llm.AskForReadableReply(req.Header)
 
 	reply, err := transport.RoundTrip(req)
 	if err != nil {

@@ -99,6 +99,8 @@ func (p *Proxy) dialUpstream(ctx context.Context, via *url.URL, t target, tunnel
 	return conn, nil
 }
 
+var errProxyPassword = errors.New("it wants a user and password that it knows, written as http://USER:PASSWORD@HOST:PORT")
+
 func requestTunnel(conn net.Conn, user *url.Userinfo, t target) error {
 	request := fmt.Sprintf("CONNECT %s HTTP/1.1\r\nHost: %[1]s\r\n", t)
 	if user != nil {
@@ -113,7 +115,7 @@ func requestTunnel(conn net.Conn, user *url.Userinfo, t target) error {
 	case err != nil:
 		return err
 	case reply.StatusCode == http.StatusProxyAuthRequired:
-		return errors.New("it wants a user and password that it knows, written as http://USER:PASSWORD@HOST:PORT")
+		return errProxyPassword
 	case reply.StatusCode/100 != 2:
 		return fmt.Errorf("it answered %d %s", reply.StatusCode, http.StatusText(reply.StatusCode))
 	}
