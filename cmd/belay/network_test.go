@@ -85,25 +85,29 @@ func TestNetworkCaptureServesAnAllowedRange(t *testing.T) {
 
 func TestNetworkRuntimesConnectAndTrustTheSessionsCA(t *testing.T) {
 	for tool, run := range map[string]string{
-		"curl":    `curl -fsS "$1"`,
-		"node":    `node -e 'fetch(process.argv[1]).then(r => r.ok ? r.text() : process.exit(1)).then(s => process.stdout.write(s))' "$1"`,
-		"python3": `python3 -c 'import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).read().decode(), end="")' "$1"`,
-		"java":    `java -XX:TieredStopAtLevel=1 Get "$1"`,
+		// Each is started once for all the URLs: starting is what takes the time.
+		"curl": `sh -c 'for url; do curl -fsS $url || echo refused; done' sh`,
+		"node": `node -e '(async () => { for (const url of process.argv.slice(1))
+			process.stdout.write(await fetch(url).then(r => r.ok ? r.text() : "refused\n", () => "refused\n")) })()'`,
+		"python3": "python3 get.py",
+		"java":    "java -XX:TieredStopAtLevel=1 Get.java",
 	} {
 		t.Run(tool, func(t *testing.T) {
 			n := newNetRig(t, tool)
 			if tool == "java" {
 				testenv.Long(t)
-				n.write("Get.java", `class Get { public static void main(String[] a) throws Exception {
-					java.net.URI.create(a[0]).toURL().openStream().transferTo(System.out); } }`)
-				mustRun(t, n.dir, testenv.Need(t, "javac"), "Get.java")
+				testenv.Need(t, "javac")
 			}
+			n.write("Get.java", `class Get { public static void main(String[] urls) { for (String url : urls)
+				try { java.net.URI.create(url).toURL().openStream().transferTo(System.out); }
+				catch (java.io.IOException e) { System.out.println("refused"); } } }`)
+			n.write("get.py", "import sys, urllib.request as u\nfor url in sys.argv[1:]:\n"+
+				" try: print(u.urlopen(url).read().decode(), end='')\n except OSError: print('refused')\n")
 			hello := func(w http.ResponseWriter, req *http.Request) { fmt.Fprintln(w, req.URL.Path) }
 			plain, secure := n.serve(hello), n.serveTLS(hello)
 			n.policy(fmt.Sprintf("allowed: [{domain: example.com, ports: [%d, %d], private: true, paths: ['/ok/**']}]", plain, secure))
-			n.expect(fmt.Sprintf(`get() { %s || echo refused; }
-				get http://example.com:%d/ok/a; get https://example.com:%d/ok/b
-				get https://example.com:%[3]d/no; get http://other.example.com:%[2]d/ok/a`, run, plain, secure),
+			n.expect(fmt.Sprintf("%s http://example.com:%d/ok/a https://example.com:%d/ok/b https://example.com:%[3]d/no http://other.example.com:%[2]d/ok/a",
+				run, plain, secure),
 				"/ok/a", "/ok/b", "refused", "refused")
 		})
 	}
@@ -246,11 +250,13 @@ func TestNetworkWebSocket(t *testing.T) {
 	}
 	plain, secure := n.serve(echoWebSocket), n.serveTLS(echoWebSocket)
 	n.policy(fmt.Sprintf("allowed: [{domain: example.com, ports: [%d, %d], private: true, methods: [GET]}]", plain, secure))
-	n.write("talk.js", `const socket = new WebSocket(process.argv[2])
-		socket.onopen = () => socket.send("hello")
-		socket.onmessage = message => { console.log(message.data); process.exit() }`)
-	n.expect(fmt.Sprintf(`for url in ws://example.com:%d wss://example.com:%d; do node --experimental-websocket talk.js $url; done`, plain, secure),
-		"hello", "hello")
+	n.write("talk.js", `let left = 2
+		for (const url of process.argv.slice(2)) {
+			const socket = new WebSocket(url)
+			socket.onopen = () => socket.send("hello")
+			socket.onmessage = message => { console.log(message.data); --left || process.exit() }
+		}`)
+	n.expect(fmt.Sprintf("node --experimental-websocket talk.js ws://example.com:%d wss://example.com:%d", plain, secure), "hello", "hello")
 }
 
 func TestNetworkUpstreamProxy(t *testing.T) {
