@@ -111,10 +111,10 @@ func enterScope() (string, error) {
 	if os.Getuid() == 0 {
 		bus = "--system"
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), 30*time.Second)
+	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Minute)
 	defer cancel()
 	unit := fmt.Sprintf("belay-%016x.scope", rand.Uint64())
-	cmd := exec.CommandContext(ctx, busctl, bus, "call", "org.freedesktop.systemd1", "/org/freedesktop/systemd1",
+	cmd := exec.CommandContext(ctx, busctl, bus, "--timeout=120", "call", "org.freedesktop.systemd1", "/org/freedesktop/systemd1",
 		"org.freedesktop.systemd1.Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail", "4",
 		"PIDs", "au", "1", strconv.Itoa(os.Getpid()), "Delegate", "b", "true",
 		"Description", "s", "belay sandbox", "CollectMode", "s", "inactive-or-failed", "0")

@@ -5,6 +5,7 @@ package kernel
 import (
 	"context"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -38,12 +39,11 @@ func TestBelayWorksOnAnOldKernelWithCgroupV2(t *testing.T) {
 		t.Fatalf("no case matches %s", pattern)
 	}
 
-	console := boot(t, kernel, initramfs(t, kernel), disk(t, cases))
+	console := boot(t, kernel, initramfs(t, kernel), disk(t, kernel, cases))
 
 	results := map[string]string{}
 	for _, section := range strings.Split(console, "\n@@ ")[1:] {
 		head, log, _ := strings.Cut(section, "\n")
-		t.Log(head)
 		if fields := strings.Fields(head); len(fields) == 4 && fields[0] == "case" {
 			results[fields[2]] = fields[1] + "\n" + log
 		}
@@ -79,38 +79,49 @@ func initramfs(t *testing.T, kernel string) string {
 	return filepath.Join(dir, "image")
 }
 
-func disk(t *testing.T, cases []string) string {
+func disk(t *testing.T, kernel string, cases []string) string {
 	dir := t.TempDir()
 	shell(t, `
-		image=$1/image root=$1/root
-		shift
+		image=$1/image root=$1/root kernel=$2
+		shift 2
 		umask 022
 		cp -R testdata/root "$root"
 		for dir in cases dev home/tester opt/bin proc root run sys tmp usr var/tmp; do mkdir -p "$root/$dir"; done
 		for dir in bin sbin lib lib64; do ln -s usr/$dir "$root/$dir"; done
 		ln -s ../run "$root/var/run"
 		cp "$@" "$root/cases"
+		cp -R "$kernel/apparmor/etc/apparmor.d" "$root/etc"
+		find "$kernel/apparmor" -type f -name apparmor_parser -exec cp {} "$root/opt/bin" \;
 		go build -o "$root/opt/bin" ../../cmd/belay
 		go test -c -o "$root/opt/bin" ../../internal/limits
 		chmod -R a+rX "$root"
-		mkfs.ext4 -q -d "$root" "$image" 1G`, append([]string{dir}, cases...)...)
+		mkfs.ext4 -q -d "$root" "$image" 1G`, append([]string{dir, kernel}, cases...)...)
 	return filepath.Join(dir, "image")
 }
 
 // boot runs the guest until it powers off, and returns what it printed.
 func boot(t *testing.T, kernel, initramfs, disk string) string {
-	ctx, cancel := context.WithTimeout(t.Context(), 15*time.Minute)
+	ctx, cancel := context.WithTimeout(t.Context(), 35*time.Minute)
 	defer cancel()
-	out, err := exec.CommandContext(ctx, "qemu-system-x86_64",
+	qemu := exec.CommandContext(ctx, "qemu-system-x86_64",
 		"-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot",
-		"-accel", "tcg,thread=multi", "-smp", "2", "-m", "1536",
+		// The guest's clock counts instructions, so that a busy host trips no timeout in it.
+		"-accel", "tcg", "-icount", "shift=0", "-m", "1536",
 		"-kernel", filepath.Join(kernel, "vmlinuz"), "-initrd", initramfs,
 		// no_timer_check: the kernel's test of its timer fails when the host is busy.
-		"-append", "console=ttyS0 loglevel=1 panic=-1 no_timer_check mitigations=off cryptomgr.notests systemd.show_status=error",
+		"-append", "console=ttyS0 loglevel=1 panic=-1 no_timer_check mitigations=off cryptomgr.notests "+
+			"systemd.show_status=error systemd.default_timeout_start_sec=1200",
 		"-drive", fmt.Sprintf("file=%s,format=raw,if=virtio,cache=unsafe", disk),
 		"-virtfs", "local,path=/usr,mount_tag=usr,security_model=none,readonly=on,multidevs=remap",
-	).CombinedOutput()
-	console := "\n" + strings.ReplaceAll(string(out), "\r", "")
+	)
+	var out strings.Builder
+	var w io.Writer = &out
+	if testing.Verbose() {
+		w = io.MultiWriter(w, t.Output())
+	}
+	qemu.Stdout, qemu.Stderr = w, w
+	err := qemu.Run()
+	console := "\n" + strings.ReplaceAll(out.String(), "\r", "")
 	if err != nil {
 		t.Fatalf("QEMU: %v%s", err, console)
 	}
