@@ -28,6 +28,7 @@ test: ## the quick tests; root runs them as an ordinary user too
 
 test-all: race ## also real agents, stress and crash tests, Debian's kernel under QEMU, arm64 and a short soak
 	test/kernel/fetch
+	packaging/test-arm64
 	BELAY_TEST_LONG=1 go test -count=1 -timeout 40m ./...
 
 race: ## the quick tests under the race detector

@@ -34,11 +34,12 @@ func Examine(exe string, try Trial) (checks []Check, isolation string) {
 
 func (m machine) protections(try Trial) (checks []Check, isolation string) {
 	notices, fullErr := try("full", "")
-	partialErr, minimalErr := fullErr, fullErr
+	partialErr := fullErr
 	if partialErr != nil {
 		notices, partialErr = try("partial", "")
 	}
-	if minimalErr = partialErr; minimalErr != nil {
+	minimalErr := partialErr
+	if minimalErr != nil {
 		_, minimalErr = try("minimal", "")
 	}
 	switch {
