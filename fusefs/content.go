@@ -3,9 +3,11 @@ package fusefs
 import (
 	"io"
 	"os"
+	"path/filepath"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/belay-sandbox/belay/internal/journal"
 	"github.com/belay-sandbox/belay/policy"
 )
 
@@ -15,12 +17,13 @@ import (
 func (f *fileSystem) judgesContent(n *node) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	judged := func(path string) bool { return n.folder == nil && f.Gate.Policy().JudgesContent(f.public(path)) }
 	for _, at := range n.names {
-		if path, ok := f.pathOf(at); ok && n.folder == nil && f.Gate.Policy().JudgesContent(f.public(path)) {
+		if path, _ := f.pathOf(at); judged(path) {
 			return true
 		}
 	}
-	return false
+	return len(n.names) == 0 && !n.removed && judged(n.former) // the host may only have moved it
 }
 
 // judgeEdit judges a change made in place. The file is first extended to size, or with cut also shortened to
@@ -42,16 +45,68 @@ func (c *call) judgeEdit(h *handle, size int64, cut bool, edit func(content []by
 	after := make([]byte, size)
 	copy(after, current)
 	edit(after)
-	before := h.original // so that a file can be truncated and written again as it was
-	if before == nil {
-		before = current
-	}
 	return c.eachEntry(h.node, func(e policy.Entry) error {
 		if !c.policy.JudgesContent(e.Path) {
 			return nil
 		}
-		return c.check(c.policy.Content(e.Path, before, after), "write", e.Path, "")
+		// A file can be truncated and written again as it was, but what passed under one name proves nothing under another.
+		if e.Path == h.originalPath {
+			return c.judgeContent(e.Path, h.original, after)
+		}
+		return c.judgeContent(e.Path, current, after)
 	})
+}
+
+// judgeContent judges a change of the file at a public path.
+func (c *call) judgeContent(path string, before, after []byte) error {
+	if err := c.check(c.policy.Content(path, before, after), "write", path, ""); err != nil {
+		return err
+	}
+	return c.secureRoute(path, after)
+}
+
+// secureRoute checks that a .git file leads to its git folder past no symlink, and has mayDivert keep it so.
+func (c *call) secureRoute(path string, content []byte) error {
+	folder := c.policy.LeadsThrough(path, content)
+	if folder == "" {
+		return nil
+	}
+	fd, err := journal.OpenBeneath(c.root.folder.descriptor.fd, folder, unix.O_PATH|unix.O_DIRECTORY)
+	if err == nil {
+		unix.Close(fd)
+	}
+	if err != nil || c.Prefix != "" {
+		return diversion("write", path)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for ; folder != "."; folder = filepath.Dir(folder) {
+		c.routes[folder] = true
+	}
+	return nil
+}
+
+func (f *fileSystem) onRoute(path string) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.routes[path]
+}
+
+// mayDivert refuses a symlink in place of a folder that a .git file leads through.
+func (f *fileSystem) mayDivert(e policy.Entry) error {
+	if e.Link != "" && f.onRoute(e.Path) {
+		return diversion("create", e.Path)
+	}
+	return nil
+}
+
+func diversion(op, path string) error {
+	return &refusal{op: op, target: path, decision: policy.Decision{
+		Effect: policy.Deny,
+		Rule:   "guards.host_executed",
+		Reason: "a .git file must lead git on the host through real folders only",
+		Hint:   "do it outside the sandbox, or add the .git file to filesystem.guards.host_executed.except",
+	}}
 }
 
 // judgeArrival judges a file that is renamed onto a name.
@@ -73,7 +128,7 @@ func (c *call) judgeArrival(from, to *end) error {
 			return err
 		}
 	}
-	return c.check(c.policy.Content(path, before, after), "write", path, "")
+	return c.judgeContent(path, before, after)
 }
 
 // judgeCarried judges a file that gets a new public path because a folder above it is renamed.
@@ -89,11 +144,10 @@ func (c *call) judgeCarried(dir int, base string, st *unix.Statx_t, from, to str
 	if err != nil {
 		return err
 	}
-	var before []byte
-	if judgedBefore {
-		before = content
+	if err := c.check(c.policy.CarriedContent(from, to, content), "create", to, ""); err != nil || judgedBefore {
+		return err
 	}
-	return c.check(c.policy.Content(to, before, content), "create", to, "")
+	return c.secureRoute(to, content)
 }
 
 // judgeable reports whether a file's content can change only through its one name.

@@ -14,7 +14,8 @@ func TestGuardsLetOrdinaryGitThrough(t *testing.T) {
 		exec 3> .log
 		git init -b main; git config user.name A; git config user.email a@example.test; echo 1 > f; git add f; git commit -m 1
 		git init --bare -b main remote.git; git remote add origin "$PWD/remote.git"; git push -u origin main
-		git clone remote.git clone; mv clone moved; git -C moved sparse-checkout set a; rm -r moved
+		git clone remote.git clone; git -C clone worktree add ../beside; git -C clone worktree remove ../beside
+		mv clone moved; git -C moved sparse-checkout set a; rm -r moved
 		git submodule add "$PWD/remote.git" lib; git commit -m 2; git mv lib lib2; git commit -m 3
 		git clone remote.git absorbed; git submodule add "$PWD/remote.git" absorbed; git submodule absorbgitdirs; git commit -m 4
 		git submodule deinit -f lib2; git submodule update --init

@@ -53,7 +53,7 @@ func (c *call) make(parent *node, base string, e policy.Entry, mode uint32, out 
 		return err
 	}
 	e.Path, e.Own = c.public(p.Path), true
-	if err := c.need(e, policy.Create); err != nil {
+	if err := stricter(c.need(e, policy.Create), c.mayDivert(e)); err != nil {
 		return err
 	}
 	var st unix.Statx_t
@@ -115,7 +115,7 @@ func (f *fileSystem) Link(cancel <-chan struct{}, in *fuse.LinkIn, base string, 
 		}
 		target := source
 		target.Path = c.public(to.Path)
-		if err := stricter(c.need(target, policy.Create), c.mayMove(n, source, target, "link"), c.mayShare(source, target)); err != nil {
+		if err := stricter(c.need(target, policy.Create), c.mayMove(n, source, target, "link"), c.mayShare(source, target), c.mayDivert(target)); err != nil {
 			return err
 		}
 		err = c.Journal.Link(c.step(), from.At, to.At, func() error {

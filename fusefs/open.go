@@ -28,9 +28,10 @@ type handle struct {
 	approved []approval // guarded by fileSystem.mu
 
 	// Guarded by node.change.
-	original []byte // what a file whose content is judged held when it was opened
-	logged   bool
-	loggedIn uint64
+	original     []byte // what a file whose content is judged held when it was opened
+	originalPath string // and its public path then
+	logged       bool
+	loggedIn     uint64
 }
 
 // keptFlags are the open flags that the host's descriptor shares. Appending is decided for each write.
@@ -157,7 +158,7 @@ func (c *call) prepareToWrite(h *handle, st *unix.Statx_t, truncate bool) (err e
 		return c.journaled(err, "write", path)
 	}
 	if c.judgesContent(h.node) {
-		h.direct = true
+		h.direct, h.originalPath = true, c.public(path)
 		if h.original, err = readJudged(h.fd); err != nil {
 			return err
 		}

@@ -136,9 +136,9 @@ func (c *call) mayRename(from, to *end) error {
 		return err
 	}
 	if !arriving.Dir {
-		return stricter(err, c.mayKeepLinks(from.entry, arriving, &from.st), c.judgeArrival(from, to))
+		return stricter(err, c.mayKeepLinks(from.entry, arriving, &from.st), c.mayDivert(arriving), c.judgeArrival(from, to))
 	}
-	if c.policy.SameBeneath(from.entry.Path, to.entry.Path) {
+	if c.policy.SameBeneath(from.entry.Path, to.entry.Path) && !c.onRoute(to.entry.Path) {
 		return err
 	}
 	return stricter(err, c.mayCarry(from, to, from.Dir, from.Name, ""))
@@ -205,7 +205,7 @@ func (c *call) mayCarryEntry(from, to *end, dir int, base, below string) error {
 	case source.Dir:
 		return stricter(err, c.mayCarry(from, to, dir, base, below))
 	}
-	return stricter(err, c.mayKeepLinks(source, target, &st), c.judgeCarried(dir, base, &st, source.Path, target.Path))
+	return stricter(err, c.mayKeepLinks(source, target, &st), c.mayDivert(target), c.judgeCarried(dir, base, &st, source.Path, target.Path))
 }
 
 // mayKeepLinks judges the move of a file that has other names as the making of a link.

@@ -286,6 +286,11 @@ func TestGitCannotBeMadeToRunAProgram(t *testing.T) {
 		"mkdir sub; echo 'gitdir: ../elsewhere' > sub/.git",
 		"echo ../elsewhere > .git/commondir",
 		"echo evil > .envrc",
+		"mkdir a; " + evil + " > a/HEAD; exec 3>> a/HEAD; : > a/HEAD; mv a/HEAD .git/config; " + evil + " >&3",
+		"mkdir -p a/worktrees/.git; echo ../.. > a/worktrees/.git/commondir",
+		"ln -s node_modules/bare a.git",
+		"ln -s testing .git/tab.git",
+		`mkdir -p a .git/modules/b/c; printf '[core]\nworktree=../../../../d' > .git/modules/b/c/config; mv .git/modules/b/c a/.git`,
 	}
 	for yaml, want := range map[string]bool{"": false, noGuards: true} {
 		for _, script := range attempts {
@@ -298,4 +303,38 @@ func TestGitCannotBeMadeToRunAProgram(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestGitFileCannotBeDivertedByASymlink(t *testing.T) {
+	const point = `mkdir -p a/b w; echo "gitdir: $PWD/a/b/.git/worktrees/w" > w/.git; `
+	for _, script := range []string{
+		`ln -s ../elsewhere a; mkdir w; echo "gitdir: $PWD/a/.git" > w/.git`,
+		`ln -s ../elsewhere a; mkdir w; echo "gitdir: $PWD/a/.git" > x; mv x w/.git`,
+		"mkdir w; echo gitdir: ../a/.git > w/.git",
+		point + "rm -r a; ln -s ../elsewhere a",
+		point + "rmdir a/b; ln -s ../elsewhere x; mv x a/b",
+		point + "rmdir a/b; ln -s ../elsewhere x; ln -P x a/b",
+		point + "rm -r a; mkdir x; ln -s ../elsewhere x/b; mv x a",
+	} {
+		for guards, want := range map[string]bool{"true": false, "false": true} {
+			m := newMount(t, setup{}, nil)
+			m.reload("filesystem: {mount_at: " + m.dir + ", guards: {host_executed: " + guards + "}}")
+			m.sh(strings.ReplaceAll(point, "a/b", "c"))
+			m.sh("rm -r w c")
+			if out, err := m.try(script); (err == nil) != want {
+				t.Errorf("guard %s, %s: %v %s", guards, script, err, out)
+			}
+		}
+	}
+}
+
+func TestGitConfigStaysJudgedWhenTheHostMovesItsFolder(t *testing.T) {
+	m := newMount(t, setup{}, map[string]string{"a/.git/config": "", "unseen/deep/f": ""})
+	config := m.open(m.in("a/.git/config"), os.O_WRONLY)
+	m.must(os.Rename(m.out("a"), m.out("unseen/deep/a")))
+	m.settle()
+	_, err := config.WriteString("[core]\nfsmonitor = evil\n")
+	equal(t, "a key that runs a program", errnoOf(err), unix.EACCES)
+	_, err = config.WriteString("[user]\nname = A\n")
+	m.must(err)
 }

@@ -82,6 +82,7 @@ type fileSystem struct {
 	descriptors descriptorCache
 	maxHandles  int
 	retries     retries
+	routes      map[string]bool // see secureRoute
 
 	buffers sync.Pool   // of *[bufferSize]byte
 	stopped atomic.Bool // Close has been called
@@ -153,6 +154,7 @@ func newFileSystem(cfg Config, mark markFunc) (*fileSystem, error) {
 		nodes:         map[uint64]*node{},
 		inodes:        map[inode]*node{},
 		handles:       map[uint64]*handle{},
+		routes:        map[string]bool{},
 		moves:         1,
 		descriptors:   descriptorCache{ring: make([]*node, max(1, min(available/8, 128)))},
 		// The rest is kept for the proxy, the journal and the log, which share the process.

@@ -120,6 +120,8 @@ func isHookName(name string) bool {
 func gitRefusal(e Entry, perm Perm) string {
 	role := gitRoleOf(e.Path)
 	switch {
+	case perm != Delete && e.Link != "" && hasSuffixFold(e.Path, ".git"):
+		return "git on the host would take this symlink for a git folder, and it could lead to one that is not guarded"
 	case role == gitNothing || role == gitStrayHead:
 	case role == gitHook && perm != Delete:
 		return "git on the host runs its hooks, so not even a git checkout may change them"
@@ -166,11 +168,12 @@ func (p *Policy) Content(path string, before, after []byte) Decision {
 	case role == gitConfig && !isRefContent(path, line):
 		reason = p.configRefusal(path, before, after)
 	case role == gitCommonDir:
-		if line != "../.." || !strings.EqualFold(baseName(filepath.Dir(filepath.Dir(path))), "worktrees") {
+		worktrees := filepath.Dir(filepath.Dir(path))
+		if line != "../.." || !strings.EqualFold(baseName(worktrees), "worktrees") || !p.isGuardedGitFolder(filepath.Dir(worktrees)) {
 			reason = "commondir may only lead from a linked worktree to its own repository"
 		}
 	case role == gitPointer && !bytes.Equal(before, after):
-		if target, ok := strings.CutPrefix(line, "gitdir: "); !ok || !p.isGuardedGitFolder(filepath.Dir(path), target) {
+		if folder, ok := p.pointee(path, after); !ok || !p.isGuardedGitFolder(folder) {
 			reason = "a .git file may only point to a guarded git folder in the workspace"
 		}
 	case role == gitStrayHead && looksLikeHead(after) && !looksLikeHead(before):
@@ -184,6 +187,17 @@ func (p *Policy) Content(path string, before, after []byte) Decision {
 		return hostExecutedRefusal(reason)
 	}
 	return Decision{Effect: Allow, Rule: hostExecutedRule}
+}
+
+// CarriedContent is Content for a file that gets a new path because a folder above it is renamed.
+func (p *Policy) CarriedContent(from, to string, content []byte) Decision {
+	if !p.JudgesContent(from) {
+		return p.Content(to, nil, content)
+	}
+	if gitRoleOf(to) == gitConfig && p.JudgesContent(to) && p.treeStrays(from, to, content) {
+		return hostExecutedRefusal("from there, this config's core.worktree would have git on the host write to another place")
+	}
+	return p.Content(to, content, content)
 }
 
 // isRefContent recognises a submodule's branch that is called "config", or its reflog. With no section
@@ -246,8 +260,35 @@ func beneath(root, path string) (string, bool) {
 	return rest, root != "" && err == nil && filepath.IsLocal(rest)
 }
 
-func (p *Policy) isGuardedGitFolder(dir, target string) bool {
-	folder, ok := p.follow(dir, target)
+// pointee returns the workspace folder that a .git file names. A relative path must go straight up to a git folder:
+// then it leads to one wherever the file is moved, and past nothing that could be a symlink.
+func (p *Policy) pointee(path string, content []byte) (string, bool) {
+	target, ok := strings.CutPrefix(strings.TrimRight(string(content), "\r\n"), "gitdir: ")
+	first, _, _ := strings.Cut(trimParents(target), "/")
+	folder, inWorkspace := p.follow(filepath.Dir(path), target)
+	_, holdsRepository := beneath(p.workspace, p.gitFolder)
+	// In a linked worktree, a submodule has no such way to its git folder.
+	direct := filepath.IsAbs(target) || hasSuffixFold(first, ".git") || p.gitFolder != "" && !holdsRepository && inRootRepository(folder)
+	return folder, ok && inWorkspace && direct
+}
+
+// LeadsThrough returns the folder, if any, in which a .git file with this content has git look for a git folder.
+// What Content says of the file holds only while no symlink is on the way to that folder.
+func (p *Policy) LeadsThrough(path string, content []byte) string {
+	folder, ok := p.pointee(path, content)
+	if !ok || gitRoleOf(path) != gitPointer || !bytes.HasPrefix(content, []byte("gitdir: /")) {
+		return ""
+	}
+	for inGitFolder(folder) {
+		folder = filepath.Dir(folder)
+	}
+	if folder == "." {
+		return ""
+	}
+	return folder
+}
+
+func (p *Policy) isGuardedGitFolder(folder string) bool {
 	hook := subjectOf(folder+"/hooks/pre-commit", false)
-	return ok && gitRoleOf(folder+"/config") == gitConfig && p.JudgesContent(folder+"/config") && p.guardsHost(&hook)
+	return gitRoleOf(folder+"/config") == gitConfig && p.JudgesContent(folder+"/config") && p.guardsHost(&hook)
 }

@@ -3,6 +3,7 @@ package policy
 import (
 	"fmt"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 
@@ -81,6 +82,14 @@ func (p *Policy) isSubmoduleTree(config, value string) bool {
 	below, inRepository := beneath(repository, tree)
 	return inWorkspace && inRepository && below != "." && strings.Contains("/"+rest, "/modules/") &&
 		!inGitFolder(tree) && !p.hostExecuted.reaches(tree)
+}
+
+// treeStrays reports whether moving a config takes its core.worktree from an allowed place to another.
+func (p *Policy) treeStrays(from, to string, config []byte) bool {
+	entries, _ := gitconfig.Parse(config) // Content refuses a config with a mistake
+	return slices.ContainsFunc(entries, func(e gitconfig.Entry) bool {
+		return e.Key == "core.worktree" && p.isSubmoduleTree(from, e.Value) && !p.isSubmoduleTree(to, e.Value)
+	})
 }
 
 // isPlainRemote accepts a remote's name, a path, or a URL for which git runs no helper and passes ssh no option.

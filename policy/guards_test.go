@@ -148,6 +148,15 @@ func TestGitFilesAreJudgedByContent(t *testing.T) {
 	}
 }
 
+func TestSubmoduleOfALinkedWorktreeMayPointToItsRepository(t *testing.T) {
+	p := workspacePolicy(t, "", map[string]string{".git": "gitdir: ../main/.git"})
+	for target, want := range map[string]Effect{"../../main/.git/modules/lib": Allow, "../../other/.git": Deny, "../main/.git": Deny} {
+		if d := p.Content("lib/.git", nil, []byte("gitdir: "+target)); d.Effect != want {
+			t.Errorf("%s: %+v", target, d)
+		}
+	}
+}
+
 func TestOnlyNewGitSettingsAreJudged(t *testing.T) {
 	p, before := policyOf(t, ""), "[core]\n\tpager = less\n"
 	for after, want := range map[string]Effect{before + "[user]name=A": Allow, "[core]": Allow, "[core]pager=more": Deny, before + "editor=less": Deny} {
