@@ -75,14 +75,14 @@ func (g gitFolder) linked() (folders []string) {
 }
 
 // frozen returns the index and HEAD of each worktree whose files are not in the sandbox. git would take those files
-// for deleted, and commit -a would record that.
+// for deleted, and commit -a would record that. With them come the files by which the next session knows the worktree.
 func (g gitFolder) frozen(root string) (files []string) {
 	if g.path == "" {
 		return nil
 	}
 	for _, folder := range append(g.linked(), g.path) {
 		if folder != g.own && (folder == g.path || isElsewhere(folder, root)) {
-			files = append(files, folder+"/index", folder+"/index.lock", folder+"/HEAD")
+			files = append(files, folder+"/index", folder+"/index.lock", folder+"/HEAD", folder+"/gitdir", folder+"/commondir")
 		}
 	}
 	return files
