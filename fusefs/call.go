@@ -78,7 +78,7 @@ func (c *call) run(op func() error) fuse.Status {
 		}
 		if unsaved, ok := errors.AsType[*unsavedError](err); ok {
 			c.submit(&unsaved.refusal)
-			return fuse.Status(unsaved.errno)
+			return status(unsaved.errno)
 		}
 		if errors.Is(err, unix.ESTALE) {
 			c.expectRetry()
@@ -103,14 +103,21 @@ func (c *call) attempt(op func() error) error {
 	return op()
 }
 
+// status passes an error on, unless the kernel would read more into it. After ENOSYS it stops sending that
+// operation, be it OPEN or FSYNC. It discards a reply with one of its internal errors, which NFS lets out, and
+// the request then waits for ever.
 func status(err error) fuse.Status {
-	if err == nil {
+	const firstInternal = 512
+	errno, ok := errors.AsType[unix.Errno](err)
+	switch {
+	case err == nil:
 		return fuse.OK
+	case !ok || errno >= firstInternal:
+		return fuse.EIO
+	case errno == unix.ENOSYS:
+		return fuse.Status(unix.EOPNOTSUPP)
 	}
-	if errno, ok := errors.AsType[unix.Errno](err); ok {
-		return fuse.Status(errno)
-	}
-	return fuse.EIO
+	return fuse.Status(errno)
 }
 
 // submit hands a refusal to the gate, which logs and explains it, or asks.

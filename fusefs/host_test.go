@@ -152,6 +152,22 @@ func TestLocksExcludeAcrossTheMount(t *testing.T) {
 	}
 }
 
+func TestLateReleaseLeavesANewerLockAlone(t *testing.T) {
+	m := newMount(t, setup{}, map[string]string{"f": ""})
+	first := m.open(m.in("f"), os.O_WRONLY)
+	m.must(tryLock(first, "fcntl"))
+	child := exec.Command("sleep", "600")
+	child.ExtraFiles = []*os.File{first}
+	m.must(child.Start())
+	m.must(first.Close())
+	m.must(tryLock(m.open(m.in("f"), os.O_WRONLY), "fcntl"))
+	before := m.descriptors()
+	m.must(child.Process.Kill())
+	_ = child.Wait() // it reports the signal
+	testenv.Eventually(t, "the first handle is released", func() bool { return m.descriptors() < before })
+	equal(t, "locking on the host", errnoOf(tryLock(m.open(m.out("f"), os.O_WRONLY), "fcntl")), unix.EAGAIN)
+}
+
 func TestWaitForALockCanBeKilled(t *testing.T) {
 	m := newMount(t, setup{}, map[string]string{"f": ""})
 	m.must(tryLock(m.open(m.out("f"), os.O_RDWR), "flock"))

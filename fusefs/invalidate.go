@@ -59,7 +59,7 @@ func (f *fileSystem) recheck(at name, why suspicion) (path string, exists bool) 
 		}
 		f.mu.Unlock()
 		if now != nil && (!differs || c.exclusive) {
-			c.recheckContent(p, now, why)
+			c.recheckContent(p, now, stampOf(&st), why)
 		}
 		return nil
 	}
@@ -100,11 +100,13 @@ func (f *fileSystem) rebind(at name, before, now *node) {
 	}
 }
 
-func (c *call) recheckContent(p place, n *node, why suspicion) {
+func (c *call) recheckContent(p place, n *node, seen stamp, why suspicion) {
 	n.change.Lock()
 	defer n.change.Unlock()
-	if st, err := stat(p.Dir, p.Name); err == nil && n.is(&st) {
-		c.observe(n, &st)
+	if n.kind == unix.S_IFREG && seen != n.stamp { // it was seen before the lock was taken
+		if st, err := stat(p.Dir, p.Name); err == nil && n.is(&st) {
+			c.observe(n, &st)
+		}
 	}
 	c.mu.Lock()
 	n.own = n.own && why&suspectAuthor == 0

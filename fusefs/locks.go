@@ -242,8 +242,9 @@ func (t *lockTable) releaseHandle(h *handle) {
 		_ = unix.Flock(h.fd, unix.LOCK_UN) // closing would do the same, a moment later
 		delete(t.flocked, h)
 	}
+	// A RELEASE can come long after the close, when the owner has locked the file again through another handle.
 	for id, owner := range t.owners {
-		if _, ok := owner.via[h]; ok {
+		if delete(owner.via, h); len(owner.via) == 0 {
 			t.drop(id)
 		}
 	}

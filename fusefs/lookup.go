@@ -162,10 +162,11 @@ func (c *call) getAttr(n *node, out *fuse.AttrOut) error {
 	if err != nil {
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		if !n.removed || n.folder == nil {
+		// A working folder or a FIFO stays in use after it is deleted, and has no handle here.
+		if !n.removed || n.folder == nil && n.kind != unix.S_IFIFO {
 			return err
 		}
-		out.Attr = fuse.Attr{Ino: n.inode.ino, Mode: unix.S_IFDIR | 0o700, Owner: c.owner} // a deleted working folder
+		out.Attr = fuse.Attr{Ino: n.inode.ino, Mode: uint32(n.kind) | 0o700, Owner: c.owner}
 		return nil
 	}
 	c.replyAttr(n, &st, out)

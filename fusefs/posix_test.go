@@ -142,6 +142,7 @@ func TestSocketsAndFIFOsWork(t *testing.T) {
 	m.must(err)
 	conn.Close()
 	equal(t, "through a FIFO", m.sh("mkfifo fifo; echo hello > fifo & cat fifo"), "hello\n")
+	equal(t, "after it is deleted", m.sh("exec 3<> fifo 4< fifo; rm fifo; echo kept >&3; exec 3>&-; cat <&4"), "kept\n")
 }
 
 func TestHardLinksShareContent(t *testing.T) {
