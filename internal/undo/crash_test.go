@@ -76,13 +76,14 @@ func beVictim(t *testing.T) {
 			m.operate()
 		}
 	}
-	if job == "work" {
+	switch job {
+	case "work":
 		m.newSession()
-	} else if job == "restore" {
+	case "restore":
 		work = func() { _ = m.restore("d", m.abs("d"), false) }
-	} else if job == "undo-d" {
+	case "undo-d":
 		work = func() { _, _ = m.undo(Selection{}, false, "d") }
-	} else {
+	default:
 		plan, err := NewPlan(m.ws, Selection{Since: n}, nil)
 		work = func() {
 			if err == nil {
