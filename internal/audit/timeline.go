@@ -7,6 +7,7 @@ import (
 	"io"
 	"maps"
 	"math"
+	"path"
 	"slices"
 	"strconv"
 	"strings"
@@ -32,7 +33,8 @@ type Step struct {
 	Tally
 
 	command string
-	agent   bool // the step is what the agent did itself, between commands
+	agent   bool   // the step is what the agent did itself, between commands
+	program string // the base name of what it ran
 	status  *int
 	ms      float64
 }
@@ -67,6 +69,9 @@ func (s *Step) add(e *Event) {
 	}
 	if e.Titles() {
 		s.command, s.agent = e.Target, e.Op == OpAgent
+		if len(e.Args) > 0 {
+			s.program = path.Base(e.Args[0])
+		}
 	} else if e.Kind == Exec && e.Op == OpEnd {
 		s.status, s.ms = e.Status, e.Milliseconds
 	}
@@ -89,6 +94,18 @@ func (t *Timeline) Forget(keep int) {
 // KeepDenials drops the steps that met no refusal.
 func (t *Timeline) KeepDenials() {
 	maps.DeleteFunc(t.steps, func(_ uint64, s *Step) bool { return s.Denials == 0 })
+}
+
+// withoutChores leaves out the git commands that an agent runs to draw its prompt, and counts them. The model's
+// commands go through a shell, and a person's come from one, so both stay. So does any step with something to show.
+func withoutChores(steps []*Step) ([]*Step, int) {
+	all := len(steps)
+	if slices.ContainsFunc(steps, func(s *Step) bool { return s.agent && !strings.HasSuffix(s.program, "sh") }) {
+		steps = slices.DeleteFunc(steps, func(s *Step) bool {
+			return s.program == "git" && !s.agent && s.status != nil && len(s.Rows(1)) == 0
+		})
+	}
+	return steps, all - len(steps)
 }
 
 // Title returns the step's command, or what it stands for if it has none. It is safe to print.
@@ -158,13 +175,20 @@ func (p Printer) Timeline(w io.Writer, t *Timeline) error {
 	}
 	out := bufio.NewWriter(w)
 	fmt.Fprintf(out, "%s  %s  %s\n", p.paint(bold, "session "+text.Safe(t.Session)), t.Started.Local().Format(time.DateTime), p.fit(t.Command))
-	for _, step := range t.Steps() {
+	steps, chores := t.Steps(), 0
+	if !p.Full {
+		steps, chores = withoutChores(steps)
+	}
+	for _, step := range steps {
 		fmt.Fprintf(out, "  %s %s  %s", p.paint(bold, stepName(step.Number)), p.clock(step.Started), p.fit(step.Title()))
 		if outcome := step.Outcome(); outcome != "" && !p.Hints {
 			fmt.Fprint(out, "  ", p.paint(faint, "("+outcome+")"))
 		}
 		fmt.Fprintln(out)
 		p.rows(out, step, few)
+	}
+	if chores > 0 {
+		fmt.Fprintf(out, "  %s\n", p.paint(faint, "and "+count(chores, "git command")+" of the agent's own that changed nothing (see --full)"))
 	}
 	if e := t.End; e != nil && !p.Hints {
 		line := "ended after " + duration(e.Milliseconds)

@@ -64,6 +64,30 @@ func TestTheTimelineGathersEventsByStep(t *testing.T) {
 	}
 }
 
+func TestAnAgentsOwnGitCommandsAreOnlyCounted(t *testing.T) {
+	shown := func(p Printer, agent string) string {
+		var timeline Timeline
+		for i, command := range []string{"/bin/git remote", "git fetch", "bash -c 'git status'"} {
+			timeline.Add(&Event{Step: uint64(i + 1), Kind: Exec, Op: OpStep, Target: command, Args: strings.Fields(command)})
+			timeline.Add(&Event{Step: uint64(i + 1), Kind: Exec, Op: OpEnd, Status: new(0)})
+		}
+		timeline.Add(&Event{Step: 2, Kind: Net, Op: "connect", Target: "git.test:443"})
+		timeline.Add(&Event{Step: 4, Kind: Exec, Op: OpAgent, Target: agent, Args: []string{agent}})
+		var got strings.Builder
+		testenv.Must(t, p.Timeline(&got, &timeline))
+		return got.String()
+	}
+	got := shown(Printer{}, "claude")
+	if strings.Contains(got, "git remote") || strings.Count(got, "  step ") != 3 || !strings.Contains(got, "and 1 git command of") {
+		t.Errorf("got\n%s", got)
+	}
+	for _, got := range []string{shown(Printer{Full: true}, "claude"), shown(Printer{}, "bash")} {
+		if !strings.Contains(got, "git remote") {
+			t.Errorf("got\n%s", got)
+		}
+	}
+}
+
 func TestTheSummaryTellsWhatHappenedAndHowToUndoIt(t *testing.T) {
 	l := open(t, workspace(t), "a1")
 	for _, e := range story() {
