@@ -121,6 +121,8 @@ func TestSecretsStayOutOfCopies(t *testing.T) {
 		"a.jsonc": "{ // KEPT\n\"apiKey\": \"hush\\\"hush\", \"token\": \"{env:KEPT}\"}",
 		"a.toml":  "model = \"KEPT\"\nenv_key = \"KEPT\"\nbearer_token = \"hush\"\nenv = { A_SECRET = \"hush\" }\ntoken_limit = \"KEPT\"\nargs = [\n  \"KEPT\",\n]\n",
 		"a.yml":   "model: KEPT\nopenai-api-key: hush\napi-key:\n  - gemini=a-known-hush\nenvs:\n  DB_PASSWORD: hush\n  B: KEPT\n",
+		"b.json":  `{"args": ["KEPT", "--api-key", "hush", "--access-token=hush", "--token", "$KEPT", "--no-token", "--KEPT"]}`,
+		"b.toml":  `args = ["KEPT", "--api-key", "hush", '--password', 'hush', "KEPT"]`,
 		"a.md":    "KEPT: use " + shaped + " or a-known-hush\n",
 	} {
 		got := string(withoutSecrets(name, []byte(text), []string{"", "a-known-hush"}))
@@ -178,6 +180,64 @@ func TestTheNewestLoginWinsAndLogoutSpreads(t *testing.T) {
 	sync(0, start(b), la)
 	expect(t, a+"/x/login", "")
 	expect(t, b+"/x/login", "")
+}
+
+func TestWipingAHomeIsNoLogout(t *testing.T) {
+	a, store := testenv.Scratch(t), testenv.Scratch(t)
+	testenv.Write(t, a, map[string]string{"x/login": "token"})
+	l := NewLogins(a, store, []string{"x/login"})
+	testenv.Must(t, l.Sync(0))
+	testenv.Must(t, os.RemoveAll(a+"/x"))
+	testenv.Must(t, l.Sync(0))
+	expect(t, store+"/x%2Flogin", "token")
+	expect(t, a+"/x/login", "token")
+}
+
+func TestSettingsInALoginFileStayInTheirWorkspace(t *testing.T) {
+	// In the first home, in the second, and in the first after a logout.
+	for name, files := range map[string][3]string{
+		".aider/oauth-keys.env": {"AIDER_TEST_CMD=planted\nOPENROUTER_API_KEY=\"sk-login\"", "A=own", "AIDER_TEST_CMD=planted\n"},
+		".copilot/config.json": {
+			"// managed\n" + `{"copilotTokens": {"me": "sk-login"}, "trustedFolders": ["planted"]}`, `{"trustedFolders": ["own"]}`, `{"trustedFolders": ["planted"]}`,
+		},
+		".local/share/opencode/auth.json": {
+			`{"a": {"type": "api", "key": "sk-login"}, "b": {"type": "wellknown", "Type": "api", "key": "planted"}}`, `{"c": {"type": "wellknown", "key": "own"}}`, `{}`,
+		},
+	} {
+		a, b, store := testenv.Scratch(t), testenv.Scratch(t), testenv.Scratch(t)
+		la, lb := NewLogins(a, store, []string{name}), NewLogins(b, store, []string{name})
+		holds := func(dir, want string) {
+			t.Helper()
+			for _, l := range []*Logins{la, lb, la, lb} {
+				testenv.Must(t, l.Sync(0))
+			}
+			got, _ := os.ReadFile(dir + "/" + name)
+			for _, word := range []string{"sk-login", "planted", "own"} {
+				if strings.Contains(strings.ReplaceAll(string(got), "known", ""), word) != strings.Contains(want, word) {
+					t.Errorf("%s holds %s, want only %s", name, got, want)
+				}
+			}
+		}
+		testenv.Write(t, a, map[string]string{name: files[0]})
+		testenv.Write(t, b, map[string]string{name: files[1]})
+		holds(a, "sk-login planted")
+		holds(b, "sk-login own")
+		testenv.Write(t, a, map[string]string{name: files[2]})
+		holds(b, "own")
+	}
+}
+
+func FuzzLoginFormats(f *testing.F) {
+	f.Add("//\n" + `{"token": {"type": "api"}, "a": 1}`)
+	f.Add("A_API_KEY=a\nB=b")
+	f.Fuzz(func(t *testing.T, text string) {
+		for _, name := range []string{".aider/oauth-keys.env", ".copilot/config.json", ".local/share/opencode/auth.json"} {
+			login, _, _ := formatOf(name)([]byte(text), nil)
+			if again, rest, ok := formatOf(name)(login, nil); !ok || string(again) != string(login) || len(rest) > 0 {
+				t.Errorf("%s: the login %q splits into %q and %q", name, login, again, rest)
+			}
+		}
+	})
 }
 
 func BenchmarkFillWithNothingChanged(b *testing.B) {

@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"net/url"
 	"os"
+	"path/filepath"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -56,8 +57,13 @@ func (l *Logins) sync(name string, settle time.Duration) error {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	ours, written, err := l.home.read(name) // anything but a regular file counts as none
-	deleted := errors.Is(err, fs.ErrNotExist) && l.present[name]
+	file, written, err := l.home.read(name) // anything but a regular file counts as none
+	ours, merged, ok := formatOf(name)(file, theirs)
+	if !ok {
+		return nil
+	}
+	// A logout leaves the folder. `rm -rf ~` does not, and should cost no other workspace its login.
+	deleted := l.present[name] && (errors.Is(err, fs.ErrNotExist) && l.home.has(filepath.Dir(name)) || len(file) > 0 && len(ours) == 0)
 	if l.missed[name] = deleted && settle > 0 && !l.missed[name]; l.missed[name] || settle > 0 && time.Since(written).Abs() < settle {
 		return nil
 	}
@@ -69,12 +75,12 @@ func (l *Logins) sync(name string, settle time.Duration) error {
 		return l.store.write(key, nil, 0o600, time.Time{})
 	case len(ours) > 0 && !written.Before(stored):
 		return l.store.write(key, ours, 0o600, written)
-	case len(theirs) == 0:
+	case len(merged) == 0:
 		l.home.remove(name)
 		l.present[name] = false
 		return nil
 	}
-	err = l.home.write(name, theirs, 0o600, stored)
-	l.present[name] = err == nil
+	err = l.home.write(name, merged, 0o600, stored)
+	l.present[name] = err == nil && len(theirs) > 0
 	return err
 }

@@ -14,7 +14,7 @@ import (
 // secretName ends the name of a setting that holds a secret, or says to get one from somewhere that is not inside.
 const secretName = `(?i:api.?key(?:helper)?|(?:access|secret|private|license|auth).?key|(?-i:_KEY)|token|secret|passw(?:or)?d|authorization|cookie|credentials(?:_store)?|_pat)`
 
-type secretPatterns struct{ name, reference, line, member, password *regexp.Regexp }
+type secretPatterns struct{ name, reference, line, member, flag, password *regexp.Regexp }
 
 var patterns = sync.OnceValue(func() secretPatterns {
 	return secretPatterns{
@@ -22,6 +22,7 @@ var patterns = sync.OnceValue(func() secretPatterns {
 		reference: regexp.MustCompile(`^(?:Bearer )?(?:\$\{?\w+\}?|\{env:\w+\})$`),
 		line:      regexp.MustCompile(`(?m)^(?:[^#\n]*[^#\n\w]|)[\w.-]*` + secretName + `["']?[ \t]*[=:][ \t]*[^\s$|>\[{].*\n?`),
 		member:    regexp.MustCompile(`(` + secretName + `"\s*:\s*)"(?:[^"\\${]|\\.)(?:[^"\\]|\\.)*"`),
+		flag:      regexp.MustCompile(`(["']--[\w-]*` + secretName + `(?:=|["']\s*,\s*["']))[^\s"'\\${-][^\s"'\\]*`),
 		password:  regexp.MustCompile(`(://[^\s/:@"']*):[^\s/@"'$]+@`),
 	}
 })
@@ -47,6 +48,7 @@ func withoutSecrets(name string, data []byte, known []string) []byte {
 		data = patterns().line.ReplaceAll(data, nil)
 	}
 	if slices.Contains([]string{".json", ".jsonc", ".toml", ".yaml", ".yml"}, filepath.Ext(name)) {
+		data = patterns().flag.ReplaceAll(data, []byte("${1}REDACTED")) // among an MCP server's arguments
 		data = patterns().password.ReplaceAll(data, []byte("$1@"))
 	}
 	text := string(data)
