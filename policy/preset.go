@@ -96,6 +96,7 @@ func launched(command []string) (program, fetcher string) {
 		case oneOf(base, "uvx", "pipx"):
 			fetcher = "python"
 		case base == "env", fetcher != "" && oneOf(word, "exec", "dlx", "x", "run"):
+		case i > 0 && oneOf(command[i-1], "-u", "--unset", "-C", "--chdir", "--python", "--with"): // a flag's value
 		case i > 0 && (strings.HasPrefix(word, "-") || fetcher == "" && strings.Contains(word, "=")):
 		case word == "agent": // Cursor's, but too common a name to go by
 			path, _ := exec.LookPath(word)

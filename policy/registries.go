@@ -33,11 +33,15 @@ func (l *loader) registries(preset string) *layer {
 			ports.Content = append(ports.Content, textNode(port))
 			continue
 		}
+		// Private even for a default registry: some networks point its name at their own cache. With port 80 closed,
+		// whatever has that address must show a certificate for the name before it gets a request.
+		if source.URL.Scheme == "https" && source.URL.Port() == "" {
+			host += ":443"
+		}
 		if seen[host] {
 			continue
 		}
 		seen[host] = true
-		// Private even for a default registry: some networks point its name at their own cache.
 		allow := func(methods ...string) *yaml.Node {
 			entry := textMapping("domain", host, "private", "true", "reason", "the "+preset+" preset allows downloads only")
 			entry.Content = append(entry.Content, textNode("methods"), listNode(methods...))

@@ -16,6 +16,7 @@ func TestPresetsArePicked(t *testing.T) {
 		"claude -p codex": "claude-code", "/opt/bin/codex": "codex", "env A=b/c gemini": "gemini-cli", "copilot": "copilot-cli", "cursor-agent": "cursor-cli",
 		"npx -y @anthropic-ai/claude-code@latest": "claude-code node", "npm exec -- @openai/codex": "codex node", "pnpm dlx opencode-ai@1": "opencode node",
 		"uvx --from aider-chat aider": "aider python", "goose run": "goose",
+		"uvx --python 3.12 --from aider-chat aider": "aider python", "env -u codex claude": "claude-code",
 		"": "", "echo claude": "", "npm install @openai/codex": "", "npm run claude": "", "npx @stranger/claude": "", "npx eslint": "",
 	} {
 		if got := strings.Join(loadedWith(t, policy.Options{Command: strings.Fields(command)}, nil).Picked(), " "); got != want {
@@ -65,7 +66,7 @@ func connects(t *testing.T, p *policy.Policy, want policy.Effect, targets ...str
 func TestRegistriesDefaultToTheInstallations(t *testing.T) {
 	p := withToolchains(t, nil)
 	connects(t, p, policy.Allow, "GET https://proxy.go.test/x", "GET https://sum.go.test/x", "GET https://npm.test/x", "POST https://npm.test/-/npm/v1/security/advisories/bulk")
-	connects(t, p, policy.Deny, "PUT https://npm.test/x", "POST https://npm.test/-/v1/login", "PUT https://proxy.go.test/x", "direct")
+	connects(t, p, policy.Deny, "PUT https://npm.test/x", "POST https://npm.test/-/v1/login", "PUT https://proxy.go.test/x", "direct", "GET http://npm.test/x", "proxy.go.test:80")
 	same(t, p.Address(policy.Host{Name: "npm.test"}, 443, netip.MustParseAddr("10.0.0.1")).Effect, policy.Allow)
 }
 

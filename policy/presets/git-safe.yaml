@@ -10,10 +10,10 @@ commands:
       reason: &shared a force push rewrites shared history
     - {command: *git, args: ["{push,send-pack,http-push}", "+*"], decision: deny, reason: *shared}
 
-    # Settings that turn a plain push into a forced one.
-    - {command: git, args: ["remote.*.{push=+*,mirror,mirror=*}", push], decision: deny, reason: *shared}
-    - {command: git, args: [config, "remote.*.push", "+*"], decision: deny, reason: *shared}
-    - {command: git, args: [config, "remote.*.mirror", "{true,yes,on,1}"], decision: deny, reason: *shared}
+    # Settings that turn a plain push into a forced one. git reads their names in any case.
+    - {command: git, args: ["[rR]*.{[pP][uU][sS][hH]=+*,[mM][iI][rR][rR][oO][rR],[mM][iI][rR][rR][oO][rR]=*}", push], decision: deny, reason: *shared}
+    - {command: git, args: [config, "[rR]*.[pP][uU][sS][hH]", "+*"], decision: deny, reason: *shared}
+    - {command: git, args: [config, "[rR]*.[mM][iI][rR][rR][oO][rR]", "{[tTyY1-9]*,[oO][nN]}"], decision: deny, reason: *shared}
     - {command: git, args: [remote, add], flags: ["--mi*"], decision: deny, reason: *shared}
 
     - command: *git
@@ -44,6 +44,9 @@ tests:
   - {run: "git -c remote.origin.push=+HEAD:refs/heads/main push", expect: deny}
   - {run: git -c remote.origin.mirror=true push, expect: deny}
   - {run: git config remote.origin.push +HEAD, expect: deny}
+  - {run: git -c remote.origin.PUSH=+HEAD push, expect: deny}
+  - {run: git config Remote.origin.Mirror TRUE, expect: deny}
+  - {run: git config remote.origin.mirror false, expect: allow}
   - {run: git remote add --mirror=push backup ../backup, expect: deny}
   - {run: git send-pack --force ../backup main, expect: deny}
   - {run: /usr/lib/git-core/git-push -f, expect: deny}
