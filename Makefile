@@ -3,6 +3,7 @@ export CGO_ENABLED := 0
 export BELAY := $(CURDIR)/bin/belay
 
 LINT := .tools/golangci-lint-v2.15.0/golangci-lint
+TEST := go test -trimpath -count=1
 ROOTLESS := -exec $(CURDIR)/scripts/rootless
 BENCHES ?= $(filter-out internal,$(notdir $(wildcard bench/*)))
 SOAK ?= 10m
@@ -23,23 +24,23 @@ dist: ## archives, .deb and .rpm in dist/
 	packaging/dist
 
 test: ## the quick tests; root runs them as an ordinary user too
-	go test -count=1 -timeout 20m ./...
-	[ "$$(id -u)" != 0 ] || go test -count=1 -timeout 20m $(ROOTLESS) ./...
+	$(TEST) -timeout 20m ./...
+	[ "$$(id -u)" != 0 ] || $(TEST) -timeout 20m $(ROOTLESS) ./...
 
-test-all: race ## also real agents, stress and crash tests, Debian's kernel under QEMU, arm64 and a short soak
+test-all: ## also real agents, stress and crash tests, Debian's kernel under QEMU, arm64 and a short soak
 	test/kernel/fetch
 	packaging/test-arm64
-	BELAY_TEST_LONG=1 go test -count=1 -timeout 40m ./...
+	BELAY_TEST_LONG=1 $(TEST) -timeout 40m ./...
 
 race: ## the quick tests under the race detector
-	CGO_ENABLED=1 go test -count=1 -timeout 30m -race ./...
+	CGO_ENABLED=1 $(TEST) -timeout 30m -race ./...
 
 fuzz: ## run each fuzz test for FUZZ
 	scripts/fuzz $(FUZZ)
 
 lint: $(LINT)
-	go vet ./...
-	$(LINT) run
+	go vet -trimpath ./...
+	GOFLAGS=-trimpath $(LINT) run
 
 $(LINT):
 	GOBIN=$(CURDIR)/$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(subst .tools/golangci-lint-,,$(@D))
@@ -48,4 +49,4 @@ vulncheck: ## needs the Go vulnerability database
 	go run golang.org/x/vuln/cmd/govulncheck@latest ./...
 
 bench: build ## print the tables of docs/performance.md; BENCHES=start picks one
-	@for name in $(BENCHES); do go run ./bench/$$name || exit; done
+	@for name in $(BENCHES); do go run -trimpath ./bench/$$name || exit; done

@@ -67,5 +67,7 @@ func TestADayInALargeRepository(t *testing.T) {
 	if diff := before.Diff(snapshot.Take(t, n.dir+"/cmd")); diff != "" {
 		t.Errorf("after the restore:\n%.2000s", diff)
 	}
-	testenv.Eventually(t, "the sandbox sees it again", func() bool { return shell.ask("test -s cmd/go/main.go && git diff --quiet cmd/gofmt; echo $?") == "0\n" })
+	testenv.Eventually(t, "the sandbox sees it again", func() bool {
+		return shell.ask("test -s cmd/go/main.go && git diff --quiet cmd/gofmt; echo $?") == "0\n"
+	})
 }
