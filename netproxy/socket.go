@@ -3,6 +3,7 @@ package netproxy
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -120,7 +121,7 @@ func transfer(call, fd uintptr, b []byte) (int, error) {
 func (s *socket) Read(b []byte) (n int, err error) {
 	waitErr := s.raw.Read(func(fd uintptr) bool {
 		n, err = transfer(unix.SYS_RECVFROM, fd, b)
-		return err != unix.EAGAIN
+		return !errors.Is(err, unix.EAGAIN)
 	})
 	if waitErr == nil && err == nil && n == 0 && len(b) > 0 {
 		return 0, io.EOF
@@ -135,7 +136,7 @@ func (s *socket) Write(b []byte) (n int, err error) {
 			sent, err = transfer(unix.SYS_SENDTO, fd, b[n:])
 			n += sent
 		}
-		return err != unix.EAGAIN
+		return !errors.Is(err, unix.EAGAIN)
 	})
 	return n, opError("write", waitErr, err)
 }

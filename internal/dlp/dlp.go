@@ -93,7 +93,7 @@ func (sc *Scanner) find(found []Match, s string) []Match {
 		found = detect(found, s)
 	}
 	for _, secret := range sc.secrets {
-		found = findLiteral(found, s, Credential, secret)
+		found = findLiteral(found, s, 0, Credential, secret)
 	}
 	slices.SortStableFunc(found, func(a, b Match) int { return cmp.Compare(a.Start, b.Start) })
 	merged := found[:0]
@@ -111,8 +111,8 @@ func (sc *Scanner) find(found []Match, s string) []Match {
 	return merged
 }
 
-func findLiteral(found []Match, s, kind, value string) []Match {
-	for i := index(s, value, 0); i >= 0; i = index(s, value, i+len(value)) {
+func findLiteral(found []Match, s string, from int, kind, value string) []Match {
+	for i := index(s, value, from); i >= 0; i = index(s, value, i+len(value)) {
 		found = append(found, Match{i, i + len(value), kind})
 	}
 	return found
@@ -159,17 +159,19 @@ func span(s string, i int, in func(byte) bool) int {
 	return i
 }
 
-// A byteSet has a bit for each ASCII byte in it.
+// A byteSet has a bit for each byte in it.
 type byteSet [4]uint64
 
 func setOf(in func(byte) bool) (set byteSet) {
 	for c := range byte(128) {
 		if in(c) {
-			set[c/64] |= 1 << (c % 64)
+			set.add(c)
 		}
 	}
 	return set
 }
+
+func (set *byteSet) add(c byte) { set[c/64] |= 1 << (c % 64) }
 
 func (set *byteSet) has(c byte) bool { return set[c/64]>>(c%64)&1 != 0 }
 

@@ -1,6 +1,7 @@
 package dlp
 
 import (
+	"cmp"
 	"crypto/hmac"
 	"crypto/sha256"
 	"encoding/hex"
@@ -20,7 +21,7 @@ const (
 	maxVault  = 16 << 20 // bytes
 	entryCost = 128      // what a token and its place in the map take
 
-	maxWatched = 256 // each is one more pass over every request
+	maxWatched = 256 // values
 )
 
 // Vault swaps values for tokens and back. It holds the values in memory only, and is safe for concurrent use.
@@ -33,6 +34,8 @@ type Vault struct {
 
 	watching sync.Mutex
 	watched  []watched // oldest first; replaced, never changed
+	letters  byteSet   // of all that were ever watched, so that most text is skipped unread
+	shortest int
 }
 
 // A watched value is looked for as it is, because the text around it may no longer give it away.
@@ -42,11 +45,14 @@ type watched struct{ kind, value string }
 // put the token of one anywhere, and once that is restored the value comes back there in the next request.
 func (v *Vault) Find(sc *Scanner, s string) []Match {
 	v.watching.Lock()
-	list := v.watched
+	list, letters, shortest := v.watched, v.letters, v.shortest
 	v.watching.Unlock()
 	var found []Match
-	for _, w := range list {
-		found = findLiteral(found, s, w.kind, w.value)
+	for start, end := 0, 0; len(list) > 0 && end < len(s); {
+		start, end = letters.nextRun(s, end, shortest)
+		for _, w := range list {
+			found = findLiteral(found, s[:end], start, w.kind, w.value)
+		}
 	}
 	found = sc.find(found, s)
 	for _, m := range found {
@@ -66,6 +72,10 @@ func (v *Vault) watch(kind, value string) {
 	defer v.watching.Unlock()
 	if !slices.Contains(v.watched, watched{kind, value}) {
 		v.watched = slices.Concat(v.watched[max(0, len(v.watched)+1-maxWatched):], []watched{{kind, strings.Clone(value)}})
+		v.shortest = min(cmp.Or(v.shortest, len(value)), len(value))
+		for _, c := range []byte(value) {
+			v.letters.add(c)
+		}
 	}
 }
 
