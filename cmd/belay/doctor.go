@@ -19,10 +19,6 @@ import (
 	"github.com/belay-sandbox/belay/sandbox"
 )
 
-func doctorCommands(*globals) []*cobra.Command {
-	return []*cobra.Command{doctorCommand(), verifyCommand()}
-}
-
 func doctorCommand() *cobra.Command {
 	var asJSON, profile bool
 	cmd := &cobra.Command{

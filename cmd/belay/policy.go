@@ -73,19 +73,15 @@ func group(cmd *cobra.Command, children ...*cobra.Command) *cobra.Command {
 	return cmd
 }
 
-func policyCommands(g *globals) []*cobra.Command {
-	v := &policyView{globals: g}
+func (v *policyView) policyCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "policy",
 		Short: "Check, show, explain and test the policy, without running anything",
 		Example: `  belay policy check
   belay policy explain read .env`,
 	}
-	return []*cobra.Command{
-		group(cmd, v.checkCommand(), v.showCommand(), v.explainCommand(), v.testCommand(), schemaCommand(),
-			policySuggestCommand(g), policyImportCommand(g)),
-		v.trustCommand(), initCommand(g),
-	}
+	return group(cmd, v.checkCommand(), v.showCommand(), v.explainCommand(), v.testCommand(), schemaCommand(),
+		policySuggestCommand(v.globals), policyImportCommand(v.globals))
 }
 
 func (v *policyView) showCommand() *cobra.Command {

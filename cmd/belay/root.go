@@ -82,12 +82,14 @@ func rootCommand() *cobra.Command {
 	root.PersistentFlags().StringVarP(&g.dir, "workspace", "C", "",
 		"use `DIR` as the workspace (default: the nearest folder upward with belay.yaml or .git)")
 	root.SetFlagErrorFunc(flagError)
-	root.AddCommand(runCommand(g), execCommand(), psCommand(), stopCommand(), homeCommand(g))
-	root.AddCommand(policyCommands(g)...)
-	root.AddCommand(undoCommands(g)...)
-	root.AddCommand(watchCommands(g)...)
-	root.AddCommand(doctorCommands(g)...)
-	root.AddCommand(versionCommand())
+	view := &policyView{globals: g}
+	root.AddCommand(
+		runCommand(g), execCommand(), psCommand(), stopCommand(), homeCommand(g),
+		initCommand(g), view.policyCommand(), view.trustCommand(),
+		diffCommand(g), undoCommand(g), trashCommand(g),
+		logCommand(g), watchCommand(g), approveCommand(), rejectCommand(), allowCommand(g),
+		doctorCommand(), verifyCommand(), versionCommand(),
+	)
 	addCompletion(root)
 	return root
 }

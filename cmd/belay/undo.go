@@ -20,10 +20,6 @@ import (
 	"github.com/belay-sandbox/belay/internal/undo"
 )
 
-func undoCommands(g *globals) []*cobra.Command {
-	return []*cobra.Command{diffCommand(g), undoCommand(g), trashCommand(g)}
-}
-
 const selectionHelp = `STEP is a number from ` + "`belay log`" + `, and last is the last step that changed files. With no
 selection it is the latest session that changed files and is not yet undone.`
 

@@ -12,10 +12,6 @@ import (
 	"github.com/belay-sandbox/belay/internal/watch"
 )
 
-func watchCommands(g *globals) []*cobra.Command {
-	return []*cobra.Command{logCommand(g), watchCommand(g), approveCommand(), rejectCommand(), allowCommand(g)}
-}
-
 func watchCommand(g *globals) *cobra.Command {
 	var web bool
 	var port uint16
