@@ -13,8 +13,8 @@ import (
 //go:embed presets/*.yaml
 var presetFiles embed.FS
 
-// Presets returns the names of the built-in presets.
-func Presets() []string {
+// presetNames returns the names of the built-in presets.
+func presetNames() []string {
 	entries, _ := presetFiles.ReadDir("presets") // embedded, so it is there
 	names := make([]string, len(entries))
 	for i, e := range entries {
@@ -44,7 +44,7 @@ func (l *loader) preset(name string, from Origin, depth int) *layer {
 	return l.once(name, fresh, from, depth, func() ([]byte, bool) {
 		data, err := presetFiles.ReadFile("presets/" + name + ".yaml")
 		if err != nil {
-			l.fail(from, choose(name, "presets", Presets())+" (in extends, a file is written ./NAME)", "unknown preset %q", name)
+			l.fail(from, choose(name, "presets", presetNames())+" (in extends, a file is written ./NAME)", "unknown preset %q", name)
 		}
 		fresh.extends = []*layer{l.registries(name)}
 		// Parsing is most of the cost of loading, and a preset's tests are often its larger half.
@@ -67,7 +67,7 @@ func pick(workspace string, command []string, manifests bool) []string {
 	program, fetcher := launched(command)
 	present := func(name string) bool { return exists(filepath.Join(workspace, name)) }
 	var agents, toolchains []string
-	for _, name := range Presets() {
+	for _, name := range presetNames() {
 		data, _ := presetFiles.ReadFile("presets/" + name + ".yaml")
 		first := string(data[:max(0, bytes.IndexByte(data, '\n'))])
 		if names, ok := strings.CutPrefix(first, "# picked by command:"); ok && slices.Contains(strings.Fields(names), program) {

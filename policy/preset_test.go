@@ -32,7 +32,7 @@ func passesItsTests(t *testing.T, o Options) {
 }
 
 func TestPresetsPassTheirTests(t *testing.T) {
-	for _, name := range Presets() {
+	for _, name := range presetNames() {
 		t.Run(name, func(t *testing.T) { passesItsTests(t, Options{Presets: []string{name}}) })
 	}
 }

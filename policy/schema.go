@@ -60,7 +60,7 @@ func schemaOf(t reflect.Type, k key) object {
 	case k.enum() != nil:
 		return object{"enum": k.enum()}
 	case k.path == "extends":
-		return object{"type": "string", "examples": Presets()}
+		return object{"type": "string", "examples": presetNames()}
 	}
 	return scalar
 }
