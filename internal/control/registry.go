@@ -105,7 +105,7 @@ func lockRegistry() (registry, error) {
 	if err != nil {
 		return registry{}, err
 	}
-	if err := flock(dir, unix.LOCK_EX); err != nil {
+	if err := state.Flock(dir, unix.LOCK_EX); err != nil {
 		dir.Close()
 		return registry{}, fmt.Errorf("lock %s: %w", path, err)
 	}
@@ -115,7 +115,7 @@ func lockRegistry() (registry, error) {
 // unlock releases the lock by name: a child between fork and exec shares the
 // descriptor, and would keep the lock past a mere close.
 func (r registry) unlock() {
-	_ = flock(r.dir, unix.LOCK_UN)
+	_ = state.Flock(r.dir, unix.LOCK_UN)
 	r.dir.Close()
 }
 
@@ -128,7 +128,7 @@ func (r registry) claim(name string, content []byte) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err = flock(f, unix.LOCK_EX); err == nil {
+	if err = state.Flock(f, unix.LOCK_EX); err == nil {
 		_, err = f.Write(content)
 	}
 	if err != nil {
@@ -192,13 +192,5 @@ func held(path string) bool {
 		return !errors.Is(err, fs.ErrNotExist)
 	}
 	defer f.Close()
-	return flock(f, unix.LOCK_SH|unix.LOCK_NB) != nil
-}
-
-func flock(f *os.File, how int) error {
-	for {
-		if err := unix.Flock(int(f.Fd()), how); !errors.Is(err, unix.EINTR) {
-			return err
-		}
-	}
+	return state.Flock(f, unix.LOCK_SH|unix.LOCK_NB) != nil
 }

@@ -131,19 +131,11 @@ func lock(ws *state.Workspace, how int) (unlock func(), err error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := flock(dir, how); err != nil {
+	if err := state.Flock(dir, how); err != nil {
 		return nil, errors.Join(err, dir.Close())
 	}
 	// A child that is between fork and exec shares the descriptor, and would keep the lock past Close.
-	return func() { _ = errors.Join(flock(dir, unix.LOCK_UN), dir.Close()) }, nil
-}
-
-func flock(f *os.File, how int) error {
-	for {
-		if err := unix.Flock(int(f.Fd()), how); !errors.Is(err, unix.EINTR) {
-			return err
-		}
-	}
+	return func() { _ = errors.Join(state.Flock(dir, unix.LOCK_UN), dir.Close()) }, nil
 }
 
 // counters is a file that every session on the workspace maps, so that a
@@ -164,11 +156,11 @@ func (s store) openCounters() (*counters, error) {
 		return nil, err
 	}
 	defer f.Close()
-	if err := flock(f, unix.LOCK_EX); err != nil {
+	if err := state.Flock(f, unix.LOCK_EX); err != nil {
 		return nil, err
 	}
 	// The mapping would keep the lock alive after the close.
-	defer func() { _ = flock(f, unix.LOCK_UN) }()
+	defer func() { _ = state.Flock(f, unix.LOCK_UN) }()
 
 	var c counters
 	stored := unsafe.Slice((*byte)(unsafe.Pointer(&c)), countersSize)

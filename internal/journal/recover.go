@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/belay-sandbox/belay/internal/state"
 )
 
 // mark makes the marker of a running log, and holds a lock on it. A marker that
@@ -19,7 +21,7 @@ func (s store) mark(name string) (*os.File, error) {
 		if err != nil {
 			return nil, err
 		}
-		if err := flock(f, unix.LOCK_EX); err != nil {
+		if err := state.Flock(f, unix.LOCK_EX); err != nil {
 			return nil, errors.Join(err, f.Close())
 		}
 		// Someone may have recovered it before it was locked.
@@ -36,7 +38,7 @@ func isRunning(marker string) bool {
 		return false
 	}
 	defer f.Close()
-	return flock(f, unix.LOCK_SH|unix.LOCK_NB) != nil
+	return state.Flock(f, unix.LOCK_SH|unix.LOCK_NB) != nil
 }
 
 // recover settles the logs of killed sessions. What fails is tried again by the next command.
@@ -46,7 +48,7 @@ func (s store) recover() {
 		if err != nil {
 			continue
 		}
-		if flock(marker, unix.LOCK_EX|unix.LOCK_NB) == nil && s.settleLog(name) == nil {
+		if state.Flock(marker, unix.LOCK_EX|unix.LOCK_NB) == nil && s.settleLog(name) == nil {
 			_ = os.Remove(marker.Name())
 		}
 		_ = marker.Close()

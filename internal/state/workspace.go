@@ -133,7 +133,7 @@ func (w *Workspace) NextStep() (uint64, error) {
 		return 0, err
 	}
 	defer f.Close()
-	if err := unix.Flock(int(f.Fd()), unix.LOCK_EX); err != nil {
+	if err := Flock(f, unix.LOCK_EX); err != nil {
 		return 0, fmt.Errorf("locking %s: %w", f.Name(), err)
 	}
 	// A child that is between fork and exec shares the descriptor, and would keep the lock past Close.
@@ -151,4 +151,13 @@ func (w *Workspace) NextStep() (uint64, error) {
 	// The number never gets shorter, so one write in place replaces it.
 	_, err = f.WriteAt(fmt.Appendf(nil, "%d\n", last+1), 0)
 	return last + 1, err
+}
+
+// Flock is flock(2), tried again if a signal interrupts it.
+func Flock(f *os.File, how int) error {
+	for {
+		if err := unix.Flock(int(f.Fd()), how); !errors.Is(err, unix.EINTR) {
+			return err
+		}
+	}
 }

@@ -37,12 +37,7 @@ type side struct {
 
 // Diff returns the changes of a selection, or only those beneath the given workspace-relative paths.
 func Diff(ws *state.Workspace, sel Selection, paths []string) (*Patch, error) {
-	loaded, err := journal.Load(ws)
-	if err != nil {
-		return nil, err
-	}
-	h := summarise(loaded)
-	candidates, err := h.candidates(sel)
+	h, candidates, err := choices(ws, sel)
 	if err != nil {
 		return nil, err
 	}

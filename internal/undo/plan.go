@@ -132,12 +132,7 @@ func (p *Plan) Lines(fold bool) (lines []string) {
 
 // NewPlan works out how to undo a selection, or only its changes beneath the given workspace-relative paths.
 func NewPlan(ws *state.Workspace, sel Selection, paths []string) (*Plan, error) {
-	loaded, err := journal.Load(ws)
-	if err != nil {
-		return nil, err
-	}
-	h := summarise(loaded)
-	candidates, err := h.candidates(sel)
+	h, candidates, err := choices(ws, sel)
 	if err != nil {
 		return nil, err
 	}

@@ -17,6 +17,7 @@ import (
 
 	"github.com/belay-sandbox/belay/internal/hint"
 	"github.com/belay-sandbox/belay/internal/journal"
+	"github.com/belay-sandbox/belay/internal/state"
 	"github.com/belay-sandbox/belay/internal/text"
 )
 
@@ -154,6 +155,17 @@ func (h *history) choose(title string, wanted func(*step) bool) choice {
 
 func (h *history) session(id string) choice {
 	return h.choose("session "+id, func(s *step) bool { return s.session == id })
+}
+
+// choices reads the journal, and returns it with the selection's candidates.
+func choices(ws *state.Workspace, sel Selection) (*history, iter.Seq[choice], error) {
+	loaded, err := journal.Load(ws)
+	if err != nil {
+		return nil, nil, err
+	}
+	h := summarise(loaded)
+	candidates, err := h.candidates(sel)
+	return h, candidates, err
 }
 
 // candidates yields what a selection may mean, best first. Only the zero Selection has several.
