@@ -167,7 +167,19 @@ func (cg *cgroup) limitCPU(cores float64) error {
 	if cg.v2 {
 		return cg.set("cpu.max", quota)
 	}
-	return cg.set("cpu.cfs_quota_us", quota)
+	err := cg.set("cpu.cfs_quota_us", quota)
+	if errors.Is(err, unix.EINVAL) {
+		// Where v2 takes the lower of the two, v1 refuses a quota above an ancestor's.
+		for dir := filepath.Dir(cg.dir); strings.HasPrefix(dir, cg.mount); dir = filepath.Dir(dir) {
+			if q, p := number(dir, "cpu.cfs_quota_us", ""), number(dir, "cpu.cfs_period_us", ""); q > 0 && float64(q) < cores*float64(p) {
+				return cg.set("cpu.cfs_quota_us", strconv.FormatInt(q*period/p, 10))
+			}
+			if dir == cg.mount {
+				break
+			}
+		}
+	}
+	return err
 }
 
 // limitDisks limits every disk: the kernel has no limit for all of them together.

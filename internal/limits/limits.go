@@ -143,7 +143,7 @@ func (g *Group) cgroupFor(mounted []hierarchy, controller string, insist bool) (
 	cg, err := create(h, parent)
 	if err != nil {
 		if !h.v2 && errors.Is(err, fs.ErrPermission) {
-			return nil, hint.Errorf(fixV1, "this machine has cgroup v1, which only root may use: %w", err)
+			return nil, hint.Errorf(fixV1, "this machine has cgroup v1, which only root may use")
 		}
 		return nil, hint.Errorf(fixContainer, "making a cgroup: %w", err)
 	}

@@ -99,6 +99,20 @@ func TestCPULimitThrottlesAndIsCounted(t *testing.T) {
 	testenv.Eventually(t, "its time is counted", func() bool { return g.Usage(syscall.Rusage{}).CPU > 5*time.Millisecond })
 }
 
+func TestCPULimitAboveTheContainersIsLoweredToIt(t *testing.T) {
+	container := open(t, Config{CPU: 0.5}).cgroups[0]
+	if container.v2 {
+		t.Skip("only cgroup v1 refuses it")
+	}
+	cg, err := create(container.hierarchy, filepath.Join(container.dir, inner))
+	testenv.Must(t, err)
+	defer func() { testenv.Must(t, cg.remove()) }()
+	testenv.Must(t, cg.limitCPU(2))
+	if quota := number(cg.dir, "cpu.cfs_quota_us", ""); quota != 50_000 {
+		t.Errorf("the quota is %d, want the container's 50000", quota)
+	}
+}
+
 func TestPeakMemoryIsOfAllProcessesTogether(t *testing.T) {
 	g := open(t, Config{Memory: 200 << 20})
 	// The first holds its block until the second has taken all of it.
