@@ -4,6 +4,7 @@ package doctor
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -111,6 +112,8 @@ func limitChecks() []Check {
 		if err == nil {
 			gives = cmp.Or(g.Caveat(), g.Mechanism(l.key))
 			err = g.Close()
+		} else if cause := errors.Unwrap(errors.Unwrap(err)); cause != nil {
+			err = cause // without the advice to change a policy: there is none here
 		}
 		checks = append(checks, outcome("limits."+l.key, gives, err, nil))
 	}

@@ -106,3 +106,15 @@ func TestAppArmorProfileNamesOnlyThisBinary(t *testing.T) {
 		}
 	}
 }
+
+func TestMissingLimitDoesNotBlameAPolicy(t *testing.T) {
+	missing := slices.DeleteFunc(limitChecks(), func(c Check) bool { return c.OK })
+	if len(missing) == 0 {
+		t.Skip("this user can have every limit")
+	}
+	for _, c := range missing {
+		if c.Detail == "" || strings.Contains(c.Detail, "cannot enforce") || strings.Contains(strings.Join(c.Fix, " "), "policy") {
+			t.Errorf("%+v", c)
+		}
+	}
+}
