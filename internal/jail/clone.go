@@ -32,7 +32,7 @@ func (j *Jail) cloneInit(cgroup *os.File, socket int) (err error) {
 	crash := j.crash.Fd()
 	j.pid, err = startSelf(args, &syscall.ProcAttr{
 		// A thread in vfork keeps its P, and would hold up a collection until the exec: see runSpawner.
-		Env:   []string{"GOMAXPROCS=2", "GOGC=off", "GODEBUG=containermaxprocs=0,updatemaxprocs=0"},
+		Env:   []string{"GOMAXPROCS=2", "GOGC=off", "GORACE=halt_on_error=1", "GODEBUG=containermaxprocs=0,updatemaxprocs=0"},
 		Files: []uintptr{crash, crash, crash, uintptr(socket)},
 		Sys:   sys,
 	})
