@@ -82,7 +82,7 @@ func (j *Journal) shared() (*counters, error) {
 	if err != nil {
 		return nil, err
 	}
-	j.recover()
+	_ = j.recover() // Load tries again
 	j.counters.Store(c)
 	return c, nil
 }

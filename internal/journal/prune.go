@@ -61,7 +61,11 @@ func (s store) dropAll(doomed func(*Log) bool) (freed int64, err error) {
 		return 0, err
 	}
 	defer unlock()
-	for _, l := range s.logs() {
+	logs, err := s.listLogs()
+	if err != nil {
+		return 0, err
+	}
+	for _, l := range logs {
 		if doomed(l) {
 			freed += l.measure()
 			if err := s.drop(l); err != nil {
@@ -70,7 +74,8 @@ func (s store) dropAll(doomed func(*Log) bool) (freed int64, err error) {
 		}
 	}
 	// The workspace's own folders are not left behind empty.
-	for _, trash := range s.trashes()[1:] {
+	trashes, _ := s.trashes()
+	for _, trash := range trashes[1:] {
 		if slices.Equal(names(trash), []string{".gitignore"}) && len(names(s.path("running"))) == 0 {
 			_ = os.Remove(filepath.Join(trash, ".gitignore"))
 			_ = os.Remove(trash)

@@ -43,16 +43,29 @@ type History struct {
 
 func (s store) logPath(name string) string { return s.path(name + ".log") }
 
-// logs lists the logs, oldest first, and reads none.
+// logs is listLogs, for where missing some does no harm.
 func (s store) logs() []*Log {
+	logs, _ := s.listLogs()
+	return logs
+}
+
+// listLogs lists the logs, oldest first, and reads none.
+func (s store) listLogs() ([]*Log, error) {
 	folders := map[string]string{}
-	for _, trash := range s.trashes() {
-		for _, name := range names(trash) {
+	trashes, err := s.trashes()
+	for _, trash := range trashes {
+		content, listErr := list(trash)
+		for _, name := range content {
 			folders[name] = filepath.Join(trash, name)
 		}
+		err = cmp.Or(err, listErr)
+	}
+	files, listErr := list(s.path())
+	if err = cmp.Or(err, listErr); err != nil {
+		return nil, err
 	}
 	var logs []*Log
-	for _, file := range names(s.path()) {
+	for _, file := range files {
 		if name, ok := strings.CutSuffix(file, ".log"); ok {
 			if l := s.describe(name); l != nil {
 				l.Trash = folders[name]
@@ -61,7 +74,7 @@ func (s store) logs() []*Log {
 		}
 	}
 	slices.SortFunc(logs, func(a, b *Log) int { return cmp.Compare(a.Number, b.Number) })
-	return logs
+	return logs, nil
 }
 
 // describe learns what it can from a log's name, which no damage to its lines can affect.
@@ -84,15 +97,24 @@ func (s store) describe(name string) *Log {
 // Load reads the whole journal, after settling what any crashed session left in doubt.
 func Load(ws *state.Workspace) (*History, error) {
 	s := store{ws}
-	s.recover()
-	h := &History{Logs: s.logs()}
+	if err := s.recover(); err != nil {
+		return nil, err
+	}
+	logs, err := s.listLogs()
+	if err != nil {
+		return nil, err
+	}
+	h := &History{Logs: logs}
 
 	// Listing the trash takes about as long as parsing, so the two overlap.
 	var listing sync.WaitGroup
 	var inTrash []uint64
+	var listErr error
 	listing.Go(func() {
 		for _, l := range h.Logs {
-			for _, name := range names(l.Trash) {
+			copies, err := list(l.Trash)
+			listErr = cmp.Or(listErr, err)
+			for _, name := range copies {
 				number, _, _ := strings.Cut(name, "-")
 				if seq, err := strconv.ParseUint(number, 10, 64); err == nil {
 					inTrash = append(inTrash, seq)
@@ -117,7 +139,9 @@ func Load(ws *state.Workspace) (*History, error) {
 	h.Records = slices.DeleteFunc(h.Records, func(rec *Record) bool {
 		return rec.Op == Void || rec.Op == End || void[rec.Seq] || rec.Op == Replace && void[rec.Ref]
 	})
-	listing.Wait()
+	if listing.Wait(); listErr != nil {
+		return nil, listErr
+	}
 	for _, rec := range h.Records {
 		for len(inTrash) > 0 && inTrash[0] < rec.Seq {
 			inTrash = inTrash[1:]

@@ -2,6 +2,7 @@ package journal
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"os"
 	"path"
@@ -41,18 +42,21 @@ func isRunning(marker string) bool {
 	return state.Flock(f, unix.LOCK_SH|unix.LOCK_NB) != nil
 }
 
-// recover settles the logs of killed sessions. What fails is tried again by the next command.
-func (s store) recover() {
-	for _, name := range names(s.path("running")) {
+// recover settles the logs of killed sessions. What fails is tried again by the next command, and only
+// a shortage is an error.
+func (s store) recover() error {
+	running, short := list(s.path("running"))
+	for _, name := range running {
 		marker, err := os.Open(s.path("running", name))
-		if err != nil {
-			continue
+		if err == nil && state.Flock(marker, unix.LOCK_EX|unix.LOCK_NB) == nil {
+			if err = s.settleLog(name); err == nil {
+				_ = os.Remove(marker.Name())
+			}
 		}
-		if state.Flock(marker, unix.LOCK_EX|unix.LOCK_NB) == nil && s.settleLog(name) == nil {
-			_ = os.Remove(marker.Name())
-		}
-		_ = marker.Close()
+		_ = marker.Close() // also fit for nil
+		short = cmp.Or(short, shortage(err))
 	}
+	return short
 }
 
 // settleLog finds out whether the last change in a log was made, and voids it if not.
@@ -64,16 +68,16 @@ func (s store) settleLog(name string) error {
 	if isOtherFormat(s.firstLine(l)) {
 		return errors.ErrUnsupported // its marker stays, for a belay that knows what the lines mean
 	}
-	tail, torn := s.tail(l)
+	tail, torn, err := s.tail(l)
 	if len(tail) == 0 {
-		return nil
+		return err
 	}
 	last := tail[len(tail)-1]
 	change := last.Seq
 	if last.Op == Replace {
 		change = last.Ref // its rename was never written
-	} else if wasMade(l.Root, last) {
-		return nil
+	} else if made, err := wasMade(l.Root, last); made || err != nil {
+		return err
 	}
 	var line []byte
 	if torn {
@@ -91,7 +95,8 @@ func (s store) settleLog(name string) error {
 	}
 	for _, rec := range tail {
 		if rec.Saved != Nothing && (rec.Seq == change || rec.Op == Replace && rec.Ref == change) && holds(l.Root, rec) {
-			for _, trash := range s.trashes() {
+			trashes, _ := s.trashes()
+			for _, trash := range trashes {
 				_ = os.Remove(filepath.Join(trash, name, rec.copyName()))
 			}
 		}
@@ -100,16 +105,17 @@ func (s store) settleLog(name string) error {
 }
 
 // wasMade reports whether the root shows that the change of rec happened.
-func wasMade(root string, rec *Record) bool {
+func wasMade(root string, rec *Record) (bool, error) {
 	switch rec.Op {
 	case Remove, Rename, Swap:
-		return !holds(root, rec)
+		st, err := statBeneath(root, rec.Path)
+		return err != nil || st.ID != rec.State.ID, shortage(err)
 	case Create, Link, Restore:
 		st, err := statBeneath(root, rec.Path)
 		// A Create has a state if the file arrives by a rename from an excluded name.
-		return !errors.Is(err, unix.ENOENT) && (rec.State.Mode == 0 || rec.Op == Restore || st.ID == rec.State.ID)
+		return !errors.Is(err, unix.ENOENT) && (rec.State.Mode == 0 || rec.Op == Restore || st.ID == rec.State.ID), shortage(err)
 	}
-	return true
+	return true, nil
 }
 
 // holds reports whether the file that rec describes is still at its path.
@@ -145,10 +151,10 @@ func (s store) firstLine(l *Log) string {
 }
 
 // tail returns the last records of a log, and whether it ends within a line.
-func (s store) tail(l *Log) (records []*Record, torn bool) {
+func (s store) tail(l *Log) (records []*Record, torn bool, err error) {
 	f, err := os.Open(s.logPath(l.name))
 	if err != nil {
-		return nil, false
+		return nil, false, shortage(err)
 	}
 	defer f.Close()
 	buf := make([]byte, min(l.size, 64<<10))
@@ -160,7 +166,7 @@ func (s store) tail(l *Log) (records []*Record, torn bool) {
 		}
 		torn = !ended
 	}
-	return records, torn
+	return records, torn, nil
 }
 
 // lastSeq returns the highest sequence number in use.
@@ -168,7 +174,7 @@ func (s store) lastSeq() int64 {
 	var last uint64
 	for _, l := range s.logs() {
 		last = max(last, l.Number)
-		tail, _ := s.tail(l)
+		tail, _, _ := s.tail(l)
 		for _, rec := range tail {
 			last = max(last, rec.Seq)
 		}

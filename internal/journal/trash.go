@@ -121,10 +121,13 @@ func (s store) adopt(root, trash string, create bool) (int, error) {
 	}
 	st, err := Stat(fd, "")
 	entry := s.path("trashes", trashKey(st.ID))
-	if _, missing := os.Lstat(entry); err == nil && missing != nil {
-		if len(names(FdPath(fd))) > 0 {
+	unlisted := func() bool { _, err := os.Lstat(entry); return err != nil }
+	if err == nil && unlisted() {
+		// Another session may list it meanwhile, and does so before it puts anything in.
+		var content []string
+		if content, err = list(FdPath(fd)); len(content) > 0 && unlisted() {
 			err = foreign
-		} else if create {
+		} else if err == nil && create {
 			// A relative path follows a workspace that moves.
 			relative, _ := beneath(s.ws.Root, trash)
 			if err = os.Symlink(relative, entry); errors.Is(err, fs.ErrExist) {
@@ -183,9 +186,10 @@ func (r *Recorder) openTrash() error {
 }
 
 // trashes returns the trash folders that belay made and that are still in their place.
-func (s store) trashes() []string {
+func (s store) trashes() ([]string, error) {
 	found := []string{s.ownTrash()}
-	for _, key := range names(s.path("trashes")) {
+	keys, err := list(s.path("trashes"))
+	for _, key := range keys {
 		trash, err := os.Readlink(s.path("trashes", key))
 		if !filepath.IsAbs(trash) {
 			trash = filepath.Join(s.ws.Root, trash)
@@ -194,7 +198,7 @@ func (s store) trashes() []string {
 			found = append(found, trash)
 		}
 	}
-	return found
+	return found, err
 }
 
 // workspaceRoot stands for the workspace in a log's name, wherever it has moved.
@@ -213,13 +217,27 @@ func (s store) nameRoot(root string) (string, error) {
 	return name, nil
 }
 
-// names lists a folder, unsorted. One that cannot be read counts as empty.
-func names(dir string) []string {
+// list lists a folder, unsorted. One that cannot be read counts as empty, unless that is for a shortage.
+func list(dir string) ([]string, error) {
 	f, err := os.Open(dir)
 	if err != nil {
-		return nil
+		return nil, shortage(err)
 	}
 	defer f.Close()
-	list, _ := f.Readdirnames(-1)
-	return list
+	all, err := f.Readdirnames(-1)
+	return all, shortage(err)
+}
+
+// names is list, for where missing some does no harm.
+func names(dir string) []string {
+	all, _ := list(dir)
+	return all
+}
+
+// shortage passes on only an error that says nothing of the file, and so must not be taken for its absence.
+func shortage(err error) error {
+	if errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) || errors.Is(err, unix.ENOMEM) {
+		return err
+	}
+	return nil
 }
