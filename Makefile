@@ -35,6 +35,9 @@ test-all: ## also real agents, stress and crash tests, Debian's kernel under QEM
 race: ## the quick tests under the race detector
 	scripts/race $(TEST) -race -timeout 30m ./...
 
+soak: ## ten sandboxes under load and faults, for SOAK
+	BELAY_SOAK=$(SOAK) go test -count=1 -timeout 0 -v ./test/soak
+
 fuzz: ## run each fuzz test for FUZZ
 	scripts/fuzz $(FUZZ)
 
