@@ -67,12 +67,11 @@ func (s *Supervisor) Run(j Job, o *Outcome) error {
 	if err != nil {
 		return err
 	}
+	var stderr strings.Builder
 	o.Status, err = s.sandbox.Run(context.Background(), sandbox.Cmd{
-		Args: []string{j.Agent, string(arg)}, Stdout: s.reports, Agent: j.Round%2 == 0,
+		Args: []string{j.Agent, string(arg)}, Stdout: s.reports, Stderr: &stderr, Agent: j.Round%2 == 0,
 	})
-	if o.Ended = s.sandbox.Err() != nil; err != nil {
-		o.Err = err.Error()
-	}
+	o.Ended, o.Err = s.sandbox.Err() != nil, fmt.Sprintf("error %v, stderr %.2000q", err, &stderr)
 	return nil
 }
 
