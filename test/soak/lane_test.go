@@ -59,8 +59,9 @@ func (l *lane) launch() {
 	out, err := cmd.StdoutPipe()
 	l.check(err)
 	l.check(startPlain(cmd))
-	limitDescriptors(cmd.Process.Pid, descriptorLimit)
 	l.supervisor, l.client = cmd, rpc.NewClient(pipes{out, in})
+	l.usage() // no fault until it answers, since Go itself cannot start without descriptors
+	limitDescriptors(cmd.Process.Pid, descriptorLimit)
 	l.latest.Store(int64(cmd.Process.Pid))
 }
 
