@@ -36,7 +36,7 @@ race: ## the quick tests under the race detector
 	scripts/race $(TEST) -race -timeout 30m ./...
 
 soak: ## ten sandboxes under load and faults, for SOAK
-	BELAY_SOAK=$(SOAK) go test -count=1 -timeout 0 -v ./test/soak
+	BELAY_SOAK=$(SOAK) $(TEST) -timeout 0 -v ./test/soak
 
 fuzz: ## run each fuzz test for FUZZ
 	scripts/fuzz $(FUZZ)
