@@ -202,7 +202,9 @@ func (c *Commands) Launch(ctx context.Context, cmd Command, start func() error) 
 	p := c.config.Gate.Policy()
 	x := &execution{Exec: policy.Exec{Argv: cmd.Argv, Path: cmd.Argv[0]}, dir: cmd.Dir, began: time.Now()}
 	if restricts(p) || len(p.Commands.Agents) > 0 {
-		c.lookPath(x, cmd.Env)
+		if err := c.lookPath(x, cmd.Env); err != nil && restricts(p) {
+			return nil, fmt.Errorf("finding %s: %w", shorten(text.Safe(x.Path)), err)
+		}
 	}
 	prog, _ := c.identify(x, c.jail.Pid(), true)
 	a, step := c.steps.launch(x, prog, cmd.Agent)
@@ -237,8 +239,8 @@ func (c *Commands) Launch(ctx context.Context, cmd Command, start func() error) 
 	return exited, nil
 }
 
-// lookPath finds the program as init will.
-func (c *Commands) lookPath(x *execution, env []string) {
+// lookPath finds the program as init will. That there is none is for init to say.
+func (c *Commands) lookPath(x *execution, env []string) error {
 	dirs := []string{""}
 	for _, v := range env {
 		if list, ok := strings.CutPrefix(v, "PATH="); ok && !strings.Contains(x.Path, "/") {
@@ -249,9 +251,12 @@ func (c *Commands) lookPath(x *execution, env []string) {
 		path := filepath.Join(dir, x.Path)
 		if real, err := c.resolve(c.jail.Pid(), absolute(x.dir, path), true); err == nil {
 			x.Path, x.Resolved = path, real
-			return
+			return nil
+		} else if passing(err) {
+			return err
 		}
 	}
+	return nil
 }
 
 func (c *Commands) admit(ctx context.Context, d policy.Decision, x *execution, step uint64) bool {

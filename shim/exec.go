@@ -105,7 +105,7 @@ func (c *Commands) verdictUnseen(p *policy.Policy, x *execution, err error, thre
 	switch {
 	case !restricts(p):
 		return 0
-	case x != nil && p.Command(x.Exec).Effect == policy.Allow:
+	case x != nil && !passing(err) && p.Command(x.Exec).Effect == policy.Allow:
 		return 0 // no such program, as in most of a PATH search: the kernel has the last word on that
 	case errno == unix.EPERM:
 		c.work.Go(func() {
@@ -114,6 +114,13 @@ func (c *Commands) verdictUnseen(p *policy.Policy, x *execution, err error, thre
 		})
 	}
 	return errno
+}
+
+// passing reports whether a path failed to resolve for a reason that may be gone when the kernel tries, which
+// would then run a program that was judged only by the name of a link to it.
+func passing(err error) bool {
+	errno, _ := errors.AsType[unix.Errno](err)
+	return slices.Contains([]unix.Errno{unix.EMFILE, unix.ENFILE, unix.ENOMEM, unix.EIO, unix.ESTALE, unix.EINTR}, errno)
 }
 
 // admitCall puts an exec before the gate, and withdraws the question if its process dies.
