@@ -256,7 +256,8 @@ func (l *lane) undo() {
 		}
 	}
 	if diff := l.data.Diff(snapshot.Take(l.t, filepath.Join(l.Workspace, l.folder, "data")).ForGit()); diff != "" {
-		l.errorf("after undoing %v:\n%s\n%q", l.sessions, diff, warnings)
+		records, _ := shell(ws.Dir, "grep -H -e "+l.folder+"/data -e void -e undo journal/*.log | cut -f1,3-9 | cut -c1-200")
+		l.errorf("after undoing %v:\n%s\n%q\nthe journal:\n%s", l.sessions, diff, warnings, records)
 	}
 	l.sessions = l.sessions[len(l.sessions)-1:]
 }

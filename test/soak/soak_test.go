@@ -1,7 +1,6 @@
 package soak
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -60,9 +59,9 @@ type world struct {
 // which everything has to be as it was.
 func TestSoak(t *testing.T) {
 	if os.Getenv("BELAY_SOAK") == "" {
-		testenv.Long(t)
+		t.Skip("slow: run by make soak")
 	}
-	length, err := time.ParseDuration(cmp.Or(os.Getenv("BELAY_SOAK"), "30s"))
+	length, err := time.ParseDuration(os.Getenv("BELAY_SOAK"))
 	testenv.Must(t, err)
 	for _, tool := range []string{"ip", "git", "make", "cc", refusedProgram} {
 		testenv.Need(t, tool)
