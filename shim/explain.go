@@ -12,6 +12,7 @@ import (
 
 	"github.com/belay-sandbox/belay/internal/audit"
 	"github.com/belay-sandbox/belay/internal/text"
+	"github.com/belay-sandbox/belay/policy"
 )
 
 const (
@@ -48,8 +49,11 @@ func (c *Commands) Explain(e audit.Event) {
 	if told.lines == maxExplanations || told.stuck || slices.Contains(told.causes, cause) {
 		return
 	}
+	if c.mode != policy.GateExec { // a command can be refused something before Launch has learnt its pid
+		pids = append(pids, c.steps.processes.childTagged(c.jail.Pid(), a.tag))
+	}
 	// A pid that no longer has the step's tag is somebody else's by now.
-	at := slices.IndexFunc(pids, func(pid int) bool { return c.steps.processes.tag(pid) == a.tag })
+	at := slices.IndexFunc(pids, func(pid int) bool { return pid != 0 && c.steps.processes.tag(pid) == a.tag })
 	if at < 0 {
 		return
 	}
@@ -88,9 +92,11 @@ func explanation(e audit.Event) string {
 	if e.Reason != "" {
 		line += ": " + e.Reason
 	}
-	// The other hints are about editing the policy. They are long, no use to an agent, and in the log.
+	// A hint that names no command is about editing the policy: long, no use to an agent, and in the log.
 	if strings.HasPrefix(e.Hint, "belay allow ") {
 		line += "; the user can run `" + e.Hint + "`"
+	} else if strings.Contains(e.Hint, "`") {
+		line += "; " + e.Hint
 	}
 	return text.Safe(line)
 }
