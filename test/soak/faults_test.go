@@ -63,7 +63,7 @@ func (w *world) editOnHost() {
 
 func (w *world) editPolicy() {
 	good := w.policy(rand.N(2) == 0)
-	w.savePolicy(oneOf(good, good, good, good+"netwrok: {}\n", strings.Replace(good, "[read]", "[read", 1)))
+	w.savePolicy(oneOf(good, good, good, good+"unknown: {}\n", strings.Replace(good, "[read]", "[read", 1)))
 }
 
 // fillDisk shrinks a disk to about what it holds, in bytes or in files, and takes away whatever is freed.

@@ -275,17 +275,15 @@ func (l *lane) settledUsage() *Usage {
 }
 
 // holdsNoMoreThan waits for the supervisor to be back at an earlier usage, with some descriptors and goroutines to spare.
-func (l *lane) holdsNoMoreThan(first *Usage, spare int) *Usage {
-	var now *Usage
+func (l *lane) holdsNoMoreThan(first *Usage, spare int) {
 	l.eventually(func() error {
-		now = l.usage()
+		now := l.usage()
 		if now.Descriptors > first.Descriptors+spare || now.Goroutines > first.Goroutines+spare ||
 			now.Heap > first.Heap+heapGrowth || now.Resident > first.Resident+residentGrowth {
 			return fmt.Errorf("it held %v, and now %v:\n%s", first, now, now.Detail)
 		}
 		return nil
 	})
-	return now
 }
 
 func (u *Usage) String() string {
