@@ -141,6 +141,12 @@ func (t *tree) add(m Mount, trees []int, serve func(fd int)) (err error) {
 	case Fuse:
 		mount, err = newFuse(serve)
 	case File:
+		if m.Tree > 0 && m.Tree <= len(trees) {
+			if m.Data, err = unix.Mmap(trees[m.Tree-1], 0, int(m.Size), unix.PROT_READ, unix.MAP_SHARED|unix.MAP_POPULATE); err != nil {
+				return err
+			}
+			defer unix.Munmap(m.Data) //nolint:errcheck // it was just mapped
+		}
 		mount, err = t.file(m.Data, 0o644)
 		attrs = sealed
 	case Writable, Home:

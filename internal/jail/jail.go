@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -154,7 +155,9 @@ func (j *Jail) Build(spec Spec) error {
 	if <-j.cloned; j.cloneErr != nil {
 		return j.cloneErr
 	}
+	spec.Mounts = slices.Clone(spec.Mounts)
 	trees := j.shieldSystem(&spec)
+	trees = detachLargeFiles(spec.Mounts, trees)
 	defer wire.CloseAll(trees)
 	replies := make(chan reply, len(spec.Mounts)+1)
 	j.send(request{Op: opBuild, Spec: &spec}, append(trees, spec.Tasks...), func(r reply) { replies <- r })
@@ -179,6 +182,25 @@ func (j *Jail) Build(spec Spec) error {
 		j.listener = r.fds[2]
 	}
 	return nil
+}
+
+// detachLargeFiles moves the data of large Files, such as a bundle of certificates, to descriptors. Within a
+// message it would be copied five times over, which takes milliseconds.
+func detachLargeFiles(mounts []Mount, trees []int) []int {
+	for i, m := range mounts {
+		if len(m.Data) < 16<<10 {
+			continue
+		}
+		fd, err := unix.MemfdCreate("file", unix.MFD_CLOEXEC)
+		if err != nil {
+			continue // it goes the slow way
+		}
+		trees = append(trees, fd)
+		if n, _ := unix.Pwrite(fd, m.Data, 0); n == len(m.Data) {
+			mounts[i].Data, mounts[i].Size, mounts[i].Tree = nil, int64(n), len(trees)
+		}
+	}
+	return trees
 }
 
 // Pid returns init's process ID on the host. It is valid from Build to Close.

@@ -17,7 +17,6 @@ func (j *Jail) shieldSystem(spec *Spec) (trees []int) {
 	if os.Geteuid() != 0 {
 		return nil
 	}
-	spec.Mounts = slices.Clone(spec.Mounts)
 	if j.shared { // Landlock can only allow, so the rest of /etc is named piece by piece
 		if i := slices.IndexFunc(spec.Mounts, func(m Mount) bool { return m.Source == "/etc" }); i >= 0 {
 			spec.Mounts = slices.Replace(spec.Mounts, i, i+1, allBut("/etc", coverPrivate("/etc"))...)

@@ -45,7 +45,7 @@ type Mount struct {
 	// Serve takes over the descriptor of /dev/fuse. It must return once it answers requests.
 	Serve func(fd int) error
 
-	Tree int // set by Build: the position, from 1, of a prepared mount among the descriptors sent
+	Tree int // set by Build: the position, from 1, of a prepared mount or a File's data among the descriptors sent
 }
 
 // A Spec is everything that init builds. Without namespaces there is no tree to build, and Mounts only says which
