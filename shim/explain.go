@@ -1,6 +1,7 @@
 package shim
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -50,7 +51,7 @@ func (c *Commands) Explain(e audit.Event) {
 		return
 	}
 	if c.mode != policy.GateExec { // a command can be refused something before Launch has learnt its pid
-		pids = append(pids, c.steps.processes.childTagged(c.jail.Pid(), a.tag))
+		pids[0] = cmp.Or(pids[0], c.steps.processes.childTagged(c.jail.Pid(), a.tag))
 	}
 	// A pid that no longer has the step's tag is somebody else's by now.
 	at := slices.IndexFunc(pids, func(pid int) bool { return pid != 0 && c.steps.processes.tag(pid) == a.tag })
