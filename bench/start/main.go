@@ -21,11 +21,10 @@ func main() {
 	goroot := strings.TrimSpace(measure.Run(".", "go", "env", "GOROOT"))
 	dir, remove := measure.Scratch()
 	defer remove()
-	empty, large := dir+"/empty", dir+"/large"
-	measure.Check(os.Mkdir(empty, 0o755))
-	measure.Run(dir, "cp", "-RL", "--no-preserve=mode", goroot+"/src", large)
+	empty, large, module := dir+"/empty", dir+"/large", dir+"/module"
+	measure.Run(dir, "sh", "-ec", `mkdir empty large module; cp -RL --no-preserve=mode "$0/src" large; echo module m >module/go.mod; sync`, goroot)
 
-	startUp(empty, large, srt)
+	startUp(empty, large, module, srt)
 	detached(empty)
 }
 
@@ -37,12 +36,12 @@ func timed(dir string, argv ...string) func() time.Duration {
 	}
 }
 
-func startUp(empty, large, srt string) {
+func startUp(empty, large, module, srt string) {
 	belay := []string{measure.Belay(), "run", "-q", "--", "true"}
-	names := []string{"`bwrap --unshare-all`", "belay, empty folder", "belay, 12,000 files and the Go preset"}
+	names := []string{"`bwrap --unshare-all`", "belay, empty folder", "belay, 12,000 files", "belay with the `go` preset, which inspects TLS"}
 	times := measure.SideBySide(101,
 		timed(empty, "bwrap", "--unshare-all", "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc", "true"),
-		timed(empty, belay...), timed(large, belay...))
+		timed(empty, belay...), timed(large, belay...), timed(module, belay...))
 	measure.Table("Starting `true`", "sandbox", "time", "times bubblewrap")
 	for i, name := range names {
 		measure.Row(name, measure.Ms(times[i]), measure.Ratio(times[i], times[0]))
