@@ -231,10 +231,21 @@ func TestClaudeCodesInterfaceWithASharedLogin(t *testing.T) {
 			return false
 		})
 	}
-	w.enter("belay run -- claude --allowedTools Edit,Bash")
-	shows("trust this folder")
-	press("Down", "❯ Yes")
-	press("Enter", "Claude Code v")
+	// It may draw the question anew and forget the choice. An Enter that meets "No" only starts it again.
+	w.enter("until belay run -- claude --allowedTools Edit,Bash && test -n \"$(belay diff)\"; do clear; done")
+	testenv.Eventually(t, "the folder is trusted", func() bool {
+		time.Sleep(time.Second)
+		screen := w.screen()
+		switch {
+		case strings.Contains(screen, "Claude Code v"):
+			return true
+		case strings.Contains(screen, "❯ No"):
+			w.tmux("send-keys", "Down")
+		case strings.Contains(screen, "❯ Yes"):
+			w.tmux("send-keys", "Enter")
+		}
+		return false
+	})
 	w.tmux("send-keys", "-l", "Fix the sum.")
 	shows("Fix the sum.")
 	press("Enter", modelsLastWords)

@@ -1,2 +1,0 @@
-// Package kernel holds the tests that boot other kernels.
-package kernel
