@@ -356,3 +356,19 @@ func TestUndoInALinkedWorktree(t *testing.T) {
 	}
 	mustRun(t, dir, "git", "fsck")
 }
+
+// That is how an undo leaves a file if it is killed between the content and the time.
+func TestUndoPutsBackTheTimeAfterAWriteThatWasCutShort(t *testing.T) {
+	dir := testenv.Isolate(t)
+	testenv.Write(t, dir, map[string]string{"f": "same\n"})
+	mustRun(t, dir, "touch", "-d", "2001-01-01", "f")
+	before := snapshot.Take(t, dir)
+	cmd, _ := startUntilReady(t, dir, "belay", "run", "-q", "--", "sh", "-c", "exec 3>&1 1<>f; printf 'same\\n'; exec 4>&1; sh -c 'echo ready >&3'; sleep 600")
+	testenv.Must(t, cmd.Process.Kill())
+	_ = cmd.Wait()
+	if before.Diff(snapshot.Take(t, dir)) == "" {
+		t.Fatal("the time did not change")
+	}
+	mustRun(t, dir, "belay", "undo")
+	sameTree(t, dir, before, "after the undo")
+}

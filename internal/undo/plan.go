@@ -371,7 +371,8 @@ func (r *rootPlan) examine(t *tree, n *node, it *item) bool {
 		// It is as it was, but perhaps for its time.
 		it.content = nil
 		if !it.moves {
-			it.quiet = it.now.Mtime != it.after.Mtime || it.now.IsDir() && (f.touched || !f.chmod)
+			timeSetSince := it.now.Mtime != it.after.Mtime && (!f.pending || it.now.IsDir()) // pending: a write was cut short
+			it.quiet = timeSetSince || it.now.IsDir() && (f.touched || !f.chmod)
 			return it.now.Mtime != it.want.Mtime || it.now.IsDir()
 		}
 	} else if visible && r.changedSince(f, it) {
