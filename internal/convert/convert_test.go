@@ -173,6 +173,7 @@ func some[T comparable](t *rapid.T, least int, choices ...T) []T {
 
 // neverWider draws a list of rules, and fails if belay permits more than the first match did with no note on a rule.
 func neverWider(t *testing.T, list string, draw func(*rapid.T) oracleRule, probe func(p *policy.Policy, check func(what string, got policy.Decision, unmatched policy.Effect, matches func(oracleRule) bool))) {
+	testenv.Seed(t)
 	rapid.Check(t, func(t *rapid.T) {
 		rules := rapid.SliceOfN(rapid.Custom(func(t *rapid.T) oracleRule {
 			r := draw(t)

@@ -7,6 +7,8 @@ import (
 	"testing"
 
 	"pgregory.net/rapid"
+
+	"github.com/belay-sandbox/belay/internal/testenv"
 )
 
 // The keys are put together here, so that no secret scanner takes this file for a leak.
@@ -142,6 +144,7 @@ func TestFullVaultRedacts(t *testing.T) {
 func TestRestoringInPiecesEqualsRestoringWhole(t *testing.T) {
 	v := NewVault(nil)
 	a, b := v.Tokenize("email", "ada@example.com"), v.Tokenize(strings.Repeat("long_", 9), "BELAY_")
+	testenv.Seed(t)
 	rapid.Check(t, func(t *rapid.T) {
 		text := strings.Join(rapid.SliceOf(rapid.SampledFrom([]string{a, b, a[:9], "B", "BELAY_", "_", " ", "é", "0"})).Draw(t, "text"), "")
 		want := strings.NewReplacer(a, "ada@example.com", b, "BELAY_").Replace(text)

@@ -10,6 +10,8 @@ import (
 	"testing/iotest"
 
 	"pgregory.net/rapid"
+
+	"github.com/belay-sandbox/belay/internal/testenv"
 )
 
 // In each event, $ is a piece of text and # is which of two interleaved channels it belongs to.
@@ -53,6 +55,7 @@ func TestTokensAreRestoredWhereverTheStreamIsSplit(t *testing.T) {
 	a, b := r.token(t, email), r.token(t, quoted)
 	restore := strings.NewReplacer(a, email, b, quoted).Replace
 	for _, s := range streams {
+		testenv.Seed(t)
 		t.Run(s.name, rapid.MakeCheck(func(t *rapid.T) {
 			var want, got [2]string
 			var left [2][]rune

@@ -2,6 +2,7 @@
 package testenv
 
 import (
+	"flag"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -127,5 +128,12 @@ func Eventually(t testing.TB, what string, done func() bool) {
 		if time.Now().After(deadline) {
 			t.Fatalf("gave up waiting until %s", what)
 		}
+	}
+}
+
+// Seed fixes the seed of the test's rapid checks, unless one was given with -rapid.seed.
+func Seed(t testing.TB) {
+	if seed := flag.Lookup("rapid.seed").Value; seed.String() == "0" {
+		Must(t, seed.Set("1"))
 	}
 }
