@@ -154,8 +154,10 @@ func TestAQuestionHoldsOnlyItsOperation(t *testing.T) {
 	s := attend(t, attendedWorkspace(t, askToWrite+network+"  mode: ask\ncommands: {rules: [{command: uname, decision: ask}]}",
 		map[string]string{"go.mod": "old\n"}))
 	file, command, fetch := s.start("echo new >> go.mod"), s.start("uname -s"), s.start("curl -sS "+host)
+	ids := []string{s.asks("write go.mod", 1), s.asks("run uname -s", 1), s.asks("connect "+host, 1)}
+	// Last, because the kernel locks a folder for a create, and a first lookup of go.mod would wait behind it.
 	made := s.start("echo x > new.mod")
-	ids := []string{s.asks("write go.mod", 1), s.asks("run uname -s", 1), s.asks("connect "+host, 1), s.asks("create new.mod", 1)}
+	s.asks("create new.mod", 1)
 	s.says("belay approve "+ids[0], 1)
 	s.start("cat go.mod && mkdir /tmp/d && ls -d /tmp/d").gives("0 old /tmp/d$")
 	s.user(0, "it is reviewed", "approve", "--list")
