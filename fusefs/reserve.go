@@ -3,8 +3,8 @@ package fusefs
 import (
 	"path/filepath"
 	"slices"
-	"strings"
 
+	"github.com/belay-sandbox/belay/internal/hostexec"
 	"github.com/belay-sandbox/belay/policy"
 )
 
@@ -20,17 +20,13 @@ func (f *fileSystem) beneathRoot(hostPaths []string) (paths []string) {
 	return paths
 }
 
-func within(path, dir string) bool {
-	return strings.HasPrefix(path, dir) && (len(path) == len(dir) || path[len(dir)] == '/')
-}
-
 func (r *reserved) hides(path string) bool {
-	return slices.ContainsFunc(r.hidden, func(dir string) bool { return within(path, dir) })
+	return slices.ContainsFunc(r.hidden, func(dir string) bool { return hostexec.Within(path, dir) })
 }
 
 // anchors reports whether path is on the way to something reserved, and so may only ever be the folder that it is.
 func (r *reserved) anchors(path string) bool {
-	below := func(reserved string) bool { return within(reserved, path) }
+	below := func(reserved string) bool { return hostexec.Within(reserved, path) }
 	return slices.ContainsFunc(r.hidden, below) || slices.ContainsFunc(r.pinned, below) || slices.ContainsFunc(r.frozen, below)
 }
 
@@ -40,7 +36,7 @@ func (r *reserved) forbids(e policy.Entry, perm policy.Perm) bool {
 }
 
 func (r *reserved) denial(path string) policy.Decision {
-	if slices.ContainsFunc(r.frozen, func(file string) bool { return within(file, path) }) {
+	if slices.ContainsFunc(r.frozen, func(file string) bool { return hostexec.Within(file, path) }) {
 		return policy.Decision{Effect: policy.Deny, Rule: "built-in", Reason: "it belongs to another git worktree, whose files are not in the sandbox"}
 	}
 	return policy.Decision{Effect: policy.Deny, Rule: "built-in", Reason: "belay's own files or an unprotected folder are at or beneath this path"}
