@@ -22,6 +22,7 @@ import (
 // TestMain keeps the examples, too, away from the real home.
 func TestMain(m *testing.M) {
 	sandbox.Init()
+	testenv.SkipAllInside()
 	home, err := os.MkdirTemp("", "home")
 	if err == nil {
 		err = errors.Join(os.Setenv("HOME", home), os.Unsetenv("XDG_STATE_HOME"), os.Unsetenv("XDG_CONFIG_HOME"))

@@ -21,7 +21,15 @@ import (
 // TestMain puts this test binary on PATH as belay.
 func TestMain(m *testing.M) {
 	sandbox.Init() // the shell shim is this binary under a shell's name
-	testscript.Main(m, map[string]func(){"belay": main})
+	testscript.Main(outside{m}, map[string]func(){"belay": main})
+}
+
+// outside skips the tests in a sandbox, where this binary must still work as belay.
+type outside struct{ *testing.M }
+
+func (m outside) Run() int {
+	testenv.SkipAllInside()
+	return m.M.Run()
 }
 
 // TestScripts runs testdata/*.txtar. Beyond testscript's own commands they have `need TOOL...`, `long`,

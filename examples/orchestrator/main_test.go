@@ -15,6 +15,7 @@ func TestMain(m *testing.M) {
 }
 
 func TestOnlyTheWorkOfAgentsThatSucceedStays(t *testing.T) {
+	testenv.SkipInside(t)
 	dir := testenv.Isolate(t)
 	testenv.Must(t, runAll(dir))
 	for name, want := range map[string]bool{"docs/guide.md": true, "api/api.go": true, "web": false, "README.md": false} {

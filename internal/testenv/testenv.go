@@ -3,6 +3,7 @@ package testenv
 
 import (
 	"flag"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -42,6 +43,26 @@ func Long(t testing.TB) {
 	t.Helper()
 	if os.Getenv("BELAY_TEST_LONG") == "" {
 		t.Skip("slow: run by make test-all")
+	}
+}
+
+const whyNotInside = "inside belay, whose sandbox allows no namespaces, mounts or debugging: run it outside"
+
+func inside() bool { return os.Getenv("BELAY_SESSION") != "" && os.Getenv("CI") != "true" }
+
+// SkipInside skips a test that cannot run under `belay run`. As with Lacks, CI skips nothing.
+func SkipInside(t testing.TB) {
+	t.Helper()
+	if inside() {
+		t.Skip(whyNotInside)
+	}
+}
+
+// SkipAllInside is SkipInside for a whole package, from its TestMain.
+func SkipAllInside() {
+	if inside() {
+		fmt.Println("--- SKIP: every test:", whyNotInside)
+		os.Exit(0)
 	}
 }
 

@@ -44,6 +44,7 @@ func inOwnWorld(t *testing.T, timeout time.Duration) bool {
 	if os.Args[0] == testName && os.Getppid() == 1 {
 		return true
 	}
+	testenv.SkipInside(t)
 	scratch := testenv.Scratch(t)
 	cmd := &exec.Cmd{
 		Path: "/proc/self/exe", Args: []string{reaperName, "-test.run=^" + t.Name() + "$", "-test.v", "-test.timeout=" + timeout.String()},
