@@ -170,15 +170,13 @@ func (d *decoder) permissions(n *yaml.Node, v reflect.Value, k key) {
 			word = strings.TrimSpace(word)
 			perm, err := ParsePerm(strings.ToLower(word))
 			if err != nil || word == "" {
-				d.fail(item, choose(word, "permissions", permissionWords()), "unknown permission %q", word)
+				d.fail(item, choose(word, "permissions", permNames()), "unknown permission %q", word)
 			}
 			all |= perm
 		}
 	}
 	v.Set(reflect.ValueOf(all))
 }
-
-func permissionWords() []string { return []string{"read", "write", "create", "delete"} }
 
 func (d *decoder) isMap(n *yaml.Node, k key, example string) bool {
 	if n.Kind != yaml.MappingNode {
@@ -223,19 +221,6 @@ func keyName(n *yaml.Node) string {
 	return strings.ReplaceAll(strings.ToLower(strings.TrimSpace(n.Value)), "-", "_")
 }
 
-// shortKey returns the key that a plain value stands for, in a mapping that has a short form.
-func shortKey(t reflect.Type) string {
-	switch t {
-	case reflect.TypeFor[HostRule]():
-		return "domain"
-	case reflect.TypeFor[Mount]():
-		return "path"
-	case reflect.TypeFor[Guard]():
-		return "enabled"
-	}
-	return ""
-}
-
 func (d *decoder) mapping(n *yaml.Node, v reflect.Value, k key) {
 	keys := d.keys[k.path]
 	if keys == nil {
@@ -243,8 +228,8 @@ func (d *decoder) mapping(n *yaml.Node, v reflect.Value, k key) {
 		d.keys[k.path] = keys
 	}
 	content := n.Content
-	if short := shortKey(v.Type()); short != "" && n.Kind == yaml.ScalarNode {
-		content = []*yaml.Node{{Kind: yaml.ScalarNode, Value: short, Line: n.Line, Column: n.Column}, n}
+	if _, short := keys[0].tag.Lookup("short"); short && n.Kind == yaml.ScalarNode {
+		content = []*yaml.Node{{Kind: yaml.ScalarNode, Value: keys[0].name, Line: n.Line, Column: n.Column}, n}
 	} else if !d.isMap(n, k, keys[0].name) {
 		return
 	}

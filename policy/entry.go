@@ -2,7 +2,9 @@ package policy
 
 import (
 	"errors"
+	"net"
 	"net/netip"
+	"strconv"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
@@ -119,5 +121,19 @@ func checkHost(kind, s string) (string, error) {
 	case kind == "hostname":
 		return r.Domain, need(r.Ports == nil && r.Domain != "" && r.Domain[0] != '*', "write one name, such as db.test")
 	}
-	return shortForm(r), nil
+	return r.String(), nil
+}
+
+// String returns the host and the first port of r, in the short form of network.allowed.
+func (r HostRule) String() string {
+	host := r.Domain
+	if r.CIDR.IsSingleIP() {
+		host = r.CIDR.Addr().String()
+	} else if r.CIDR.IsValid() {
+		return r.CIDR.String()
+	}
+	if len(r.Ports) > 0 {
+		return net.JoinHostPort(host, strconv.Itoa(int(r.Ports[0])))
+	}
+	return host
 }

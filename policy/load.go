@@ -16,7 +16,9 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
+	"github.com/belay-sandbox/belay/internal/preset"
 	"github.com/belay-sandbox/belay/internal/state"
+	"github.com/belay-sandbox/belay/internal/unit"
 )
 
 const (
@@ -37,7 +39,7 @@ type Options struct {
 	Publish   []uint16      // --publish
 	Timeout   time.Duration // --timeout
 	Overrides []byte        // YAML, above all of those
-	Saved     string        // the file that Save writes to: the top layer
+	Saved     string        // the file of saved approvals: the top layer
 }
 
 // loaded is what a Policy knows about where it came from.
@@ -96,7 +98,12 @@ func Load(o Options) (*Policy, error) {
 	default:
 		file = l.file(o.File, Origin{File: "--policy"}, 0)
 	}
-	from := loaded{workspace: workspace, options: o, picked: pick(workspace, o.Command, file == nil)}
+	from := loaded{workspace: workspace, options: o}
+	if file == nil {
+		from.picked = preset.Pick(o.Command, preset.Projects(workspace)...)
+	} else {
+		from.picked = preset.Pick(o.Command)
+	}
 	picked := l.presets(from.picked)
 	above := append(l.presets(o.Presets), l.flags(o)...)
 	if o.Saved != "" {
@@ -108,7 +115,7 @@ func Load(o Options) (*Policy, error) {
 			// The toolchains would have been picked. Only those that the file takes whole count, or it could
 			// copy a preset's hosts and leave out its refusals.
 			var would []*layer
-			for _, name := range pick(workspace, o.Command, true) {
+			for _, name := range preset.Pick(o.Command, preset.Projects(workspace)...) {
 				if slices.Contains(layers, l.layers[name]) {
 					would = append(would, l.layers[name])
 				}
@@ -148,7 +155,7 @@ func (l *loader) flags(o Options) []*layer {
 		add("--publish", "network", "publish", strconv.Itoa(int(port)))
 	}
 	if o.Timeout != 0 {
-		add("--timeout", "limits", "timeout", formatDuration(o.Timeout))
+		add("--timeout", "limits", "timeout", unit.FormatDuration(o.Timeout))
 	}
 	if len(o.Overrides) > 0 {
 		layers = append(layers, l.parse(&layer{name: "overrides", dir: l.workspace}, o.Overrides, 0))
@@ -187,6 +194,26 @@ func (l *loader) file(path string, from Origin, depth int) *layer {
 		}
 		return data, err == nil
 	})
+}
+
+func (l *loader) preset(name string, from Origin, depth int) *layer {
+	name = strings.ToLower(name)
+	fresh := &layer{name: "preset " + name, dir: l.workspace}
+	return l.once(name, fresh, from, depth, func() ([]byte, bool) {
+		data, _, found := preset.Read(name)
+		if !found {
+			l.fail(from, choose(name, "presets", preset.Names())+" (in extends, a file is written ./NAME)", "unknown preset %q", name)
+		}
+		fresh.extends = []*layer{l.registries(name)}
+		return data, found
+	})
+}
+
+func (l *loader) presets(names []string) (layers []*layer) {
+	for _, name := range names {
+		layers = append(layers, l.preset(name, Origin{File: "--preset"}, 0))
+	}
+	return layers
 }
 
 func (l *loader) once(id string, fresh *layer, from Origin, depth int, read func() ([]byte, bool)) *layer {

@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/belay-sandbox/belay/internal/saved"
 	"github.com/belay-sandbox/belay/internal/testenv"
 	"github.com/belay-sandbox/belay/policy"
 )
@@ -45,11 +46,11 @@ func passes(t *testing.T, p *policy.Policy) {
 }
 
 func TestLayersMergeInOrder(t *testing.T) {
-	saved := filepath.Join(t.TempDir(), "approvals.yaml")
-	testenv.Must(t, policy.Save(saved, policy.Approval{Host: "saved"}))
+	approvals := filepath.Join(t.TempDir(), "approvals.yaml")
+	testenv.Must(t, saved.Add(approvals, saved.Approval{Host: "saved"}))
 	p := loadedWith(t, policy.Options{
 		Allow: []string{"flag"}, Publish: []uint16{3000}, Timeout: time.Minute, Presets: []string{"strict"},
-		Overrides: []byte("network: {allowed: override}"), Saved: saved,
+		Overrides: []byte("network: {allowed: override}"), Saved: approvals,
 	}, map[string]string{
 		usersFile:     "network: {allowed: user}\nenv: {set: {A: user, B: user}}\nlimits: {pids: 1, cpu: 1}",
 		"team/a.yaml": "extends: b.yaml\nnetwork: {allowed: a}\nfilesystem: {mounts: [data, {path: /m, access: rw}]}\nlimits: {pids: 2}",
@@ -192,29 +193,30 @@ func TestEnvironPassesOnlyWhatIsNamed(t *testing.T) {
 
 func TestLiveKeepsWhatNeedsARestart(t *testing.T) {
 	old := parsed(t, "filesystem: {mounts: /a}\nlimits: {pids: 5}")
-	same(t, old.NeedsRestart(parsed(t, "\n\nfilesystem: {mounts: /a, workspace: ro, guards: {secrets: no}}\nlimits: {pids: 5}")), nil)
-	next := parsed(t, "filesystem: {mounts: /a, workspace: none}\nnetwork: {allowed: a.test}")
-	same(t, old.NeedsRestart(next), []string{"filesystem.workspace", "limits.pids"})
-	live, err := old.Live(next)
+	_, restart, err := old.Live(parsed(t, "\n\nfilesystem: {mounts: /a, workspace: ro, guards: {secrets: no}}\nlimits: {pids: 5}"))
 	testenv.Must(t, err)
+	same(t, restart, nil)
+	live, restart, err := old.Live(parsed(t, "filesystem: {mounts: /a, workspace: none}\nnetwork: {allowed: a.test}"))
+	testenv.Must(t, err)
+	same(t, restart, []string{"filesystem.workspace", "limits.pids"})
 	same(t, meaning(live), meaning(parsed(t, "filesystem: {mounts: /a}\nlimits: {pids: 5}\nnetwork: {allowed: a.test}")))
 }
 
 func TestSavedApprovalsAnswerQuestionsAndLiftNothing(t *testing.T) {
 	file := filepath.Join(t.TempDir(), "approvals.yaml")
-	all := []policy.Approval{
+	all := []saved.Approval{
 		{Host: "a.test:443"}, {Host: "blocked.test"}, {Host: "[2001:db8::1]:22"},
 		{Argv: []string{"npm", "publish"}}, {Argv: []string{"rm", "x"}}, {Argv: []string{"sh", "", "null", "\xff", "\"]\n# \u2028"}},
 		{Path: "*.mod", Perm: policy.Write}, {Path: "go.sum", Perm: policy.Write}, {Path: ".env", Perm: policy.Read},
 	}
 	var wg sync.WaitGroup
 	for _, a := range slices.Concat(all, all) {
-		wg.Go(func() { same(t, policy.Save(file, a), nil) })
+		wg.Go(func() { same(t, saved.Add(file, a), nil) })
 	}
 	wg.Wait()
-	got, err := policy.Saved(file)
+	got, err := saved.List(file)
 	testenv.Must(t, err)
-	byText := func(a, b policy.Approval) int { return strings.Compare(a.String(), b.String()) }
+	byText := func(a, b saved.Approval) int { return strings.Compare(a.String(), b.String()) }
 	same(t, slices.SortedFunc(slices.Values(got), byText), slices.SortedFunc(slices.Values(all), byText))
 
 	passes(t, loadedWith(t, policy.Options{Saved: file}, map[string]string{"belay.yaml": `
@@ -233,16 +235,16 @@ tests:
   - {read: .env, expect: deny}`}))
 
 	for _, want := range []bool{true, false} {
-		found, err := policy.Unsave(file, policy.Approval{Host: "https://A.test:443/"})
+		found, err := saved.Remove(file, saved.Approval{Host: "https://A.test:443/"})
 		testenv.Must(t, err)
 		same(t, found, want)
 	}
-	for _, bad := range []policy.Approval{{}, {Host: "a b"}, {Argv: []string{strings.Repeat("x", 1<<20)}}} {
-		if policy.Save(file, bad) == nil {
+	for _, bad := range []saved.Approval{{}, {Host: "a b"}, {Argv: []string{strings.Repeat("x", 1<<20)}}} {
+		if saved.Add(file, bad) == nil {
 			t.Errorf("saved %.40v", bad)
 		}
 	}
-	got, err = policy.Saved(file)
+	got, err = saved.List(file)
 	testenv.Must(t, err)
 	same(t, len(got), len(all)-1)
 }

@@ -18,7 +18,7 @@ const (
 	allPerms = Read | Write | Create | Delete
 )
 
-func permNames() [4]string { return [...]string{"read", "write", "create", "delete"} }
+func permNames() []string { return []string{"read", "write", "create", "delete"} }
 
 // ParsePerm reads the name of one permission, in any case.
 func ParsePerm(name string) (Perm, error) {

@@ -4,6 +4,7 @@ import (
 	"path/filepath"
 	"testing"
 
+	"github.com/belay-sandbox/belay/internal/preset"
 	"github.com/belay-sandbox/belay/internal/testenv"
 )
 
@@ -15,8 +16,8 @@ func passesItsTests(t *testing.T, o Options) {
 	testenv.Must(t, err)
 	tests := p.Tests
 	for _, name := range o.Presets {
-		tests, err = PresetTests(name)
-		testenv.Must(t, err)
+		_, own, _ := preset.Read(name)
+		tests = policyOf(t, string(own)).Tests
 	}
 	if len(tests) == 0 {
 		t.Error("it has no tests")
@@ -32,7 +33,7 @@ func passesItsTests(t *testing.T, o Options) {
 }
 
 func TestPresetsPassTheirTests(t *testing.T) {
-	for _, name := range presetNames() {
+	for _, name := range preset.Names() {
 		t.Run(name, func(t *testing.T) { passesItsTests(t, Options{Presets: []string{name}}) })
 	}
 }

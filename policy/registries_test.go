@@ -109,3 +109,13 @@ func FuzzToolchainSettings(f *testing.F) {
 		withToolchains(t, map[string]string{"../home/.npmrc": text, "../home/.config/go/env": text, "../home/.netrc": text})
 	})
 }
+
+func TestManifestsBelowTheRootPickPresets(t *testing.T) {
+	o := loadedWith(t, policy.Options{}, map[string]string{"frontend/Gemfile": "", "tools/gen/Cargo.toml": "", "tools/gen/src/main.rs": "", "../pom.xml": ""}).Options()
+	for dir, want := range map[string][]string{".": {"ruby"}, "..": {"ruby"}, "tools": {"ruby"}, "tools/gen/src": {"ruby", "rust"}} {
+		t.Chdir(o.Workspace + "/" + dir)
+		p, err := policy.Load(o)
+		testenv.Must(t, err)
+		same(t, p.Picked(), want)
+	}
+}

@@ -19,6 +19,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/belay-sandbox/belay/internal/seccomp"
+	"github.com/belay-sandbox/belay/internal/unit"
 )
 
 // scalar decodes the text as it was typed, whatever type YAML would give it: "no" is a word and "010" is ten.
@@ -49,11 +50,11 @@ func (d *decoder) scalar(n *yaml.Node, v reflect.Value, k key) {
 	case *uint16:
 		*p, err = parsePort(s)
 	case *Size:
-		*p, err = parseSize(strings.TrimSuffix(s, "/s"))
+		*(*int64)(p), err = unit.ParseSize(strings.TrimSuffix(s, "/s"))
 	case *Rate:
 		*p, err = parseRate(s)
 	case *time.Duration:
-		if *p, err = ParseDuration(s); err == nil && *p == 0 && k.tag.Get("check") == "positive" {
+		if *p, err = unit.ParseDuration(s); err == nil && *p == 0 && k.tag.Get("check") == "positive" {
 			err = errors.New("write a duration above zero, such as 2m")
 		}
 	case *Home:

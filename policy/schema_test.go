@@ -11,6 +11,7 @@ import (
 	"github.com/santhosh-tekuri/jsonschema/v6"
 	"go.yaml.in/yaml/v3"
 
+	"github.com/belay-sandbox/belay/internal/schema"
 	"github.com/belay-sandbox/belay/internal/testenv"
 	"github.com/belay-sandbox/belay/policy"
 )
@@ -45,8 +46,8 @@ func TestTheManualsPoliciesLoadAndPass(t *testing.T) {
 }
 
 func TestTheManualHasEveryKey(t *testing.T) {
-	var schema any
-	testenv.Must(t, yaml.Unmarshal(policy.Schema(), &schema))
+	var document any
+	testenv.Must(t, yaml.Unmarshal(schema.JSON(), &document))
 	block := manualPolicies(t)
 	var walk func(node any)
 	walk = func(node any) {
@@ -67,15 +68,15 @@ func TestTheManualHasEveryKey(t *testing.T) {
 			}
 		}
 	}
-	walk(schema)
+	walk(document)
 }
 
 func TestSchemaAgreesWithTheLoader(t *testing.T) {
-	document, err := jsonschema.UnmarshalJSON(bytes.NewReader(policy.Schema()))
+	document, err := jsonschema.UnmarshalJSON(bytes.NewReader(schema.JSON()))
 	testenv.Must(t, err)
 	compiler := jsonschema.NewCompiler()
 	testenv.Must(t, compiler.AddResource("belay.json", document))
-	schema, err := compiler.Compile("belay.json")
+	compiled, err := compiler.Compile("belay.json")
 	testenv.Must(t, err)
 
 	samples := []string{
@@ -83,7 +84,7 @@ func TestSchemaAgreesWithTheLoader(t *testing.T) {
 		"nonsense: 1", "network: {mode: closed}", "network: {publish: 0}", "limits: {memory: lots}", "audit: {reads: 2}",
 		"filesystem: {rules: [{permissions: [read]}]}", "filesystem: {rules: [{pattern: a, permissions: [run]}]}",
 	}
-	for _, glob := range []string{"examples/*.yaml", "policy/presets/*.yaml"} {
+	for _, glob := range []string{"examples/*.yaml", "internal/preset/*.yaml"} {
 		files, _ := filepath.Glob(filepath.Join(testenv.Repo(t), glob))
 		for _, file := range files {
 			data, err := os.ReadFile(file)
@@ -95,7 +96,7 @@ func TestSchemaAgreesWithTheLoader(t *testing.T) {
 		var value any
 		testenv.Must(t, yaml.Unmarshal([]byte(sample), &value))
 		_, byLoader := policy.Parse([]byte(sample))
-		if bySchema := schema.Validate(value); (bySchema == nil) != (byLoader == nil) {
+		if bySchema := compiled.Validate(value); (bySchema == nil) != (byLoader == nil) {
 			t.Errorf("%.200s\nschema: %v\nloader: %v", sample, bySchema, byLoader)
 		}
 	}

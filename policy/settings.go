@@ -3,6 +3,8 @@ package policy
 import (
 	"net/netip"
 	"time"
+
+	"github.com/belay-sandbox/belay/internal/unit"
 )
 
 // Settings holds every key of the policy file, with all layers merged.
@@ -11,6 +13,7 @@ import (
 // printing, the JSON Schema, trust and reloading all read them:
 //
 //	key    the YAML name, and ",required" if it must be given
+//	short  present on a first key, if a plain value in place of the mapping stands for it
 //	doc    one line for editors
 //	enum   the accepted words, from the tightest to the loosest
 //	check  what a string must look like (see checkText)
@@ -81,7 +84,7 @@ type Guards struct {
 
 // A Guard is written as true, false, or a mapping with exceptions.
 type Guard struct {
-	Enabled bool     `key:"enabled" trust:"higher" doc:"Whether the guard is on."`
+	Enabled bool     `key:"enabled" short:"" trust:"higher" doc:"Whether the guard is on."`
 	Except  []string `key:"except" check:"pattern" doc:"Patterns that the guard leaves alone."`
 }
 
@@ -97,7 +100,7 @@ type SoftDelete struct {
 
 // A Mount shows a host path inside the sandbox, at the same place.
 type Mount struct {
-	Path   string `key:"path,required" check:"hostpath" doc:"The host path."`
+	Path   string `key:"path,required" short:"" check:"hostpath" doc:"The host path."`
 	Access Access `key:"access" enum:"tmpfs,ro,overlay,rw" doc:"Default: ro. With overlay, writes stay inside; tmpfs is an empty folder."`
 	Origin Origin
 }
@@ -130,7 +133,7 @@ const (
 // A HostRule is an entry of network.allowed or network.blocked. Exactly one of
 // Domain and CIDR is set.
 type HostRule struct {
-	Domain  string       `key:"domain" doc:"A name, or *.name for its subdomains at any depth."`
+	Domain  string       `key:"domain" short:"" doc:"A name, or *.name for its subdomains at any depth."`
 	CIDR    netip.Prefix `key:"cidr" doc:"An address or a range of them."`
 	Ports   []uint16     `key:"ports" doc:"Default: 80 and 443 for an allowed domain, otherwise all."`
 	Private bool         `key:"private" doc:"The name may resolve to a private or loopback address."`
@@ -314,7 +317,7 @@ func defaults() Settings {
 		Filesystem: Filesystem{
 			Workspace:  AccessRW,
 			Guards:     Guards{Secrets: Guard{Enabled: true}, HostExecuted: Guard{Enabled: true}},
-			SoftDelete: SoftDelete{Enabled: true, Keep: 14 * day, MaxSize: 10 << 30},
+			SoftDelete: SoftDelete{Enabled: true, Keep: 14 * unit.Day, MaxSize: 10 << 30},
 			Home:       HomeWorkspace,
 		},
 		Network:   Network{Mode: ModeAllowlist},

@@ -12,6 +12,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/belay-sandbox/belay/internal/text"
+	"github.com/belay-sandbox/belay/internal/unit"
 )
 
 // A leaf is a key that is no section: a single value, a list or a map.
@@ -45,13 +46,9 @@ func flow(v reflect.Value) string {
 	var parts []string
 	switch x := v.Interface().(type) {
 	case Perm:
-		parts = slices.DeleteFunc(permissionWords(), func(word string) bool {
-			perm, _ := ParsePerm(word)
-			return x&perm == 0
-		})
-		return "[" + strings.Join(parts, ", ") + "]"
+		return "[" + x.String() + "]"
 	case time.Duration:
-		return formatDuration(x)
+		return unit.FormatDuration(x)
 	case Size, Rate:
 		return fmt.Sprint(x)
 	}

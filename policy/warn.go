@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -71,4 +72,9 @@ func acceptsUploads(r HostRule) bool {
 	}
 	domain := strings.TrimPrefix(r.Domain, "registry.") // a service's package registry counts as the service
 	return slices.ContainsFunc(strings.Fields(services), func(service string) bool { return domainCovers(domain, service) })
+}
+
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/belay-sandbox/belay/internal/approve"
+	"github.com/belay-sandbox/belay/internal/saved"
 	"github.com/belay-sandbox/belay/policy"
 )
 
@@ -46,8 +47,8 @@ func (s *Sandbox) fullScreen() bool {
 	return streams != nil && streams.FullScreen()
 }
 
-func (s *Sandbox) saveApproval(a policy.Approval) error {
-	if err := policy.Save(s.workspace.Saved(), a); err != nil {
+func (s *Sandbox) saveApproval(a saved.Approval) error {
+	if err := saved.Add(s.workspace.Saved(), a); err != nil {
 		return err
 	}
 	if err := s.reload(); err != nil {

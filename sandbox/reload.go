@@ -142,12 +142,11 @@ func (s *Sandbox) loadAgain(old *policy.Policy) (next *policy.Policy, restart []
 	if err := trust.Check(s.workspace, next); err != nil {
 		return nil, nil, err
 	}
-	restart = old.NeedsRestart(next)
+	live, restart, err := old.Live(next)
 	if f, g := old.Filesystem, next.Filesystem; unguarded && (f.Workspace != g.Workspace || f.ReadOnly != g.ReadOnly) {
 		restart = append(restart, "the workspace's access")
 	}
-	next, err = old.Live(next)
-	return next, restart, err
+	return live, restart, err
 }
 
 // tellReload logs how a reload went and tells the user, over a full-screen program only if it is urgent.

@@ -13,6 +13,7 @@ import (
 	"github.com/belay-sandbox/belay/internal/approve"
 	"github.com/belay-sandbox/belay/internal/control"
 	"github.com/belay-sandbox/belay/internal/hint"
+	"github.com/belay-sandbox/belay/internal/saved"
 	"github.com/belay-sandbox/belay/internal/state"
 	"github.com/belay-sandbox/belay/internal/text"
 	"github.com/belay-sandbox/belay/policy"
@@ -59,11 +60,11 @@ func allowCommand(g *globals) *cobra.Command {
 }
 
 func listSaved(ws *state.Workspace, asJSON bool) error {
-	saved, err := policy.Saved(ws.Saved())
-	if err == nil && len(saved) == 0 && !asJSON {
+	all, err := saved.List(ws.Saved())
+	if err == nil && len(all) == 0 && !asJSON {
 		fmt.Fprintln(os.Stderr, "belay: nothing is saved for this workspace")
 	}
-	for _, a := range saved {
+	for _, a := range all {
 		if op, target, _ := strings.Cut(a.String(), " "); asJSON {
 			err = cmp.Or(err, printJSON(os.Stdout, map[string]string{"op": op, "target": target}))
 		} else {
@@ -74,20 +75,20 @@ func listSaved(ws *state.Workspace, asJSON bool) error {
 }
 
 func removeSaved(ws *state.Workspace, words []string) error {
-	saved, err := policy.Saved(ws.Saved())
+	all, err := saved.List(ws.Saved())
 	if err != nil {
 		return err
 	}
 	given := strings.Join(words, " ")
-	a := policy.Approval{Host: strings.TrimPrefix(given, "connect ")}
-	if i := slices.IndexFunc(saved, func(a policy.Approval) bool {
+	a := saved.Approval{Host: strings.TrimPrefix(given, "connect ")}
+	if i := slices.IndexFunc(all, func(a saved.Approval) bool {
 		return given == a.String() || given == a.Perm.String()+" "+a.Path || a.Argv != nil && slices.Equal(words, append([]string{"run"}, a.Argv...))
 	}); i >= 0 {
-		a = saved[i]
+		a = all[i]
 	}
 	var found bool
 	if !strings.Contains(a.Host, " ") {
-		if found, err = policy.Unsave(ws.Saved(), a); err != nil {
+		if found, err = saved.Remove(ws.Saved(), a); err != nil {
 			return err
 		}
 	}
@@ -106,7 +107,7 @@ func allowHost(ws *state.Workspace, host, file, code string) error {
 	} else if err != nil {
 		return err
 	}
-	a := policy.Approval{Host: host}
+	a := saved.Approval{Host: host}
 	if name, _, _ := strings.Cut(strings.TrimPrefix(host, "http://"), ":"); strings.EqualFold(name, "localhost") {
 		return exitWith(statusNo, hint.Errorf("add the port to network.host_ports to reach the host's", "a sandbox has a localhost of its own"))
 	}
@@ -116,7 +117,7 @@ func allowHost(ws *state.Workspace, host, file, code string) error {
 	if err := proveFactor(ws, p, code, a); err != nil {
 		return exitWith(statusNo, err)
 	}
-	if err := policy.Save(ws.Saved(), a); err != nil {
+	if err := saved.Add(ws.Saved(), a); err != nil {
 		return err
 	}
 	fmt.Printf("Allowed in %s: %s\n", text.Safe(ws.Root), a.String())
@@ -124,7 +125,7 @@ func allowHost(ws *state.Workspace, host, file, code string) error {
 }
 
 // proveFactor asks for the strongest second factor of the workspace's policy and of its running sessions.
-func proveFactor(ws *state.Workspace, p *policy.Policy, code string, a policy.Approval) error {
+func proveFactor(ws *state.Workspace, p *policy.Policy, code string, a saved.Approval) error {
 	factors := []policy.SecondFactor{p.Approvals.SecondFactor}
 	err := eachSession(ws, func(s control.Session) error {
 		status, err := approve.StatusOf(s)

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/belay-sandbox/belay/internal/hint"
+	"github.com/belay-sandbox/belay/internal/preset"
 	"github.com/belay-sandbox/belay/internal/state"
 	"github.com/belay-sandbox/belay/internal/text"
 	"github.com/belay-sandbox/belay/internal/trust"
@@ -79,7 +80,7 @@ func toolchainsIn(root string) (found []string) {
 		if budget--; path != root && (budget < 0 || d.Name()[0] == '.' || slices.Contains([]string{"node_modules", "vendor", "testdata", "target"}, d.Name())) {
 			return fs.SkipDir
 		}
-		if found = append(found, policy.Toolchains(path)...); strings.Count(path[len(root):], "/") == 2 {
+		if found = append(found, preset.Pick(nil, path)...); strings.Count(path[len(root):], "/") == 2 {
 			return fs.SkipDir
 		}
 		return nil

@@ -9,6 +9,8 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/belay-sandbox/belay/internal/hint"
+	"github.com/belay-sandbox/belay/internal/saved"
+	"github.com/belay-sandbox/belay/internal/schema"
 	"github.com/belay-sandbox/belay/internal/text"
 	"github.com/belay-sandbox/belay/policy"
 )
@@ -96,7 +98,7 @@ func (v *policyView) showCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			saved, err := policy.Saved(v.options.Saved)
+			approvals, err := saved.List(v.options.Saved)
 			if err != nil {
 				return err
 			}
@@ -105,10 +107,10 @@ func (v *policyView) showCommand() *cobra.Command {
 			if err := yaml.Unmarshal(data, &value); err != nil {
 				return err
 			}
-			if len(saved) > 0 {
+			if len(approvals) > 0 {
 				data = append(data, "\n# Saved approvals, which `belay allow --remove` takes back:\n"...)
 			}
-			for _, a := range saved {
+			for _, a := range approvals {
 				data = fmt.Appendf(data, "#   %s\n", text.Safe(a.String()))
 			}
 			v.print(value, "%s", data)
@@ -126,8 +128,8 @@ func schemaCommand() *cobra.Command {
 	}
 	oneLine := cmd.Flags().Bool("json", false, "print it on one line")
 	cmd.Run = func(*cobra.Command, []string) {
-		schema := policy.Schema()
-		(&policyView{json: *oneLine}).print(json.RawMessage(schema), "%s", schema)
+		data := schema.JSON()
+		(&policyView{json: *oneLine}).print(json.RawMessage(data), "%s", data)
 	}
 	return cmd
 }

@@ -4,12 +4,14 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/belay-sandbox/belay/internal/hint"
 	"github.com/belay-sandbox/belay/internal/hostexec"
+	"github.com/belay-sandbox/belay/internal/preset"
 	"github.com/belay-sandbox/belay/internal/state"
 	"github.com/belay-sandbox/belay/internal/text"
 	"github.com/belay-sandbox/belay/policy"
@@ -150,13 +152,9 @@ A preset's tests describe the preset alone, so they run only if it is named with
 				return err
 			}
 			tests, failed := p.Tests, 0
-			for _, name := range v.options.Presets {
-				more, err := policy.PresetTests(name)
-				if err != nil {
+			if tests == nil {
+				if tests, err = presetTests(v.options.Presets); err != nil {
 					return err
-				}
-				if p.Tests == nil {
-					tests = append(tests, more...)
 				}
 			}
 			for _, t := range tests {
@@ -181,4 +179,19 @@ A preset's tests describe the preset alone, so they run only if it is named with
 			return nil
 		},
 	})
+}
+
+func presetTests(names []string) (all []policy.Test, _ error) {
+	for _, name := range names {
+		settings, tests, _ := preset.Read(name)
+		p, err := policy.Parse(slices.Concat(settings, tests))
+		if err != nil {
+			return nil, err
+		}
+		for _, t := range p.Tests {
+			t.Origin.File = "preset " + name
+			all = append(all, t)
+		}
+	}
+	return all, nil
 }

@@ -16,7 +16,7 @@ import (
 	"github.com/belay-sandbox/belay/internal/hint"
 	"github.com/belay-sandbox/belay/internal/rootfs"
 	"github.com/belay-sandbox/belay/internal/text"
-	"github.com/belay-sandbox/belay/policy"
+	"github.com/belay-sandbox/belay/internal/unit"
 	"github.com/belay-sandbox/belay/sandbox"
 )
 
@@ -115,7 +115,7 @@ func parseRunValues(ports []string, timeout string) (publish []uint16, limit tim
 		publish = append(publish, uint16(n))
 	}
 	if timeout != "" {
-		if limit, err = policy.ParseDuration(timeout); err != nil {
+		if limit, err = unit.ParseDuration(timeout); err != nil {
 			return nil, 0, fmt.Errorf("--timeout: %w", err)
 		}
 	}

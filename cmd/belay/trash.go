@@ -20,7 +20,7 @@ import (
 	"github.com/belay-sandbox/belay/internal/state"
 	"github.com/belay-sandbox/belay/internal/text"
 	"github.com/belay-sandbox/belay/internal/undo"
-	"github.com/belay-sandbox/belay/policy"
+	"github.com/belay-sandbox/belay/internal/unit"
 )
 
 // trashOptions is `belay trash` with the flags of its commands.
@@ -325,7 +325,7 @@ func (o *trashOptions) restore(_ *cobra.Command, args []string) error {
 
 func (o *trashOptions) purge(cmd *cobra.Command, _ []string) error {
 	question := "Empty the trash"
-	age, err := policy.ParseDuration(o.olderThan)
+	age, err := unit.ParseDuration(o.olderThan)
 	if cmd.Flags().Changed("older-than") {
 		if question += " of what is older than " + o.olderThan; err != nil {
 			return fmt.Errorf("--older-than %q: %w", o.olderThan, err)

@@ -18,6 +18,7 @@ import (
 
 	"github.com/belay-sandbox/belay/internal/audit"
 	"github.com/belay-sandbox/belay/internal/hint"
+	"github.com/belay-sandbox/belay/internal/saved"
 	"github.com/belay-sandbox/belay/policy"
 )
 
@@ -67,7 +68,7 @@ type Answer struct {
 type Config struct {
 	Policy func() *policy.Policy // the live policy
 	Record func(audit.Event)
-	Save   func(policy.Approval) error // saves an "always" and makes it live
+	Save   func(saved.Approval) error // saves an "always" and makes it live
 	NoAsk  bool
 
 	// Announce is called for each new question, in a goroutine of its own. ctx ends when it is settled.

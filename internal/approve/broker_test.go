@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/belay-sandbox/belay/internal/audit"
+	"github.com/belay-sandbox/belay/internal/saved"
 	"github.com/belay-sandbox/belay/internal/testenv"
 	"github.com/belay-sandbox/belay/policy"
 )
@@ -25,7 +26,7 @@ type session struct {
 
 	mu     sync.Mutex
 	logged []string
-	saved  []policy.Approval
+	saved  []saved.Approval
 }
 
 func newSession(t *testing.T, yaml string) *session {
@@ -40,7 +41,7 @@ func newSession(t *testing.T, yaml string) *session {
 			defer s.mu.Unlock()
 			s.logged = append(s.logged, fmt.Sprint(e.Decision, " ", e.Op, " ", e.Target))
 		},
-		Save: func(a policy.Approval) error {
+		Save: func(a saved.Approval) error {
 			s.saved = append(s.saved, a)
 			return s.saveErr
 		},
@@ -143,7 +144,7 @@ func TestAlwaysSavesJustWhatWasAskedAndKeepsNoCopy(t *testing.T) {
 		testenv.Must(t, s.Answer(Answer{ID: q.ID, Allow: true, Scope: Always}))
 		expect(t, result, "yes")
 	}
-	want := []policy.Approval{{Host: "a.test:443"}, {Argv: []string{"npm", "publish"}}, {Path: "go.mod", Perm: policy.Write}}
+	want := []saved.Approval{{Host: "a.test:443"}, {Argv: []string{"npm", "publish"}}, {Path: "go.mod", Perm: policy.Write}}
 	if fmt.Sprint(s.saved) != fmt.Sprint(want) {
 		t.Errorf("saved %v", s.saved)
 	}

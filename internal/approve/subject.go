@@ -6,23 +6,24 @@ import (
 
 	"github.com/belay-sandbox/belay/internal/audit"
 	"github.com/belay-sandbox/belay/internal/hint"
+	"github.com/belay-sandbox/belay/internal/saved"
 	"github.com/belay-sandbox/belay/policy"
 )
 
 // approvalOf returns the narrowest saved approval that covers an operation.
-func approvalOf(e *audit.Event) (policy.Approval, error) {
+func approvalOf(e *audit.Event) (saved.Approval, error) {
 	switch e.Kind {
 	case audit.Net:
-		return policy.Approval{Host: e.Target}, nil
+		return saved.Approval{Host: e.Target}, nil
 	case audit.Exec:
-		return policy.Approval{Argv: e.Args}, nil
+		return saved.Approval{Argv: e.Args}, nil
 	case audit.File:
 		// A rename that is asked about as such takes a whole folder, or frees a file of its rule.
 		if perm, err := policy.ParsePerm(e.Op); err == nil {
-			return policy.Approval{Path: e.Target, Perm: perm}, nil
+			return saved.Approval{Path: e.Target, Perm: perm}, nil
 		}
 	}
-	return policy.Approval{}, hint.Errorf("allow it once or for the session", "%s cannot be allowed for always", e.What())
+	return saved.Approval{}, hint.Errorf("allow it once or for the session", "%s cannot be allowed for always", e.What())
 }
 
 // judge returns the policy's verdict on an operation, as far as its event tells. It leaves to a person what

@@ -3,10 +3,12 @@
 package draft
 
 import (
+	"encoding/base64"
 	"fmt"
 	"slices"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/belay-sandbox/belay/internal/text"
 	"github.com/belay-sandbox/belay/policy"
@@ -18,6 +20,9 @@ type YAML string
 // Text returns a string.
 func Text(s string) YAML {
 	const letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
+	if !utf8.ValidString(s) { // YAML reads \xff as a character, not a byte
+		return YAML("!!binary " + base64.StdEncoding.EncodeToString([]byte(s)))
+	}
 	if s != "" && strings.IndexByte(letters, s[0]) >= 0 && strings.Trim(s, letters+"0123456789_-./") == "" &&
 		!slices.Contains([]string{"null", "true", "false"}, strings.ToLower(s)) {
 		return YAML(s)

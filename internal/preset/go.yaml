@@ -1,5 +1,4 @@
-# picked by file: go.mod go.work
-# The module proxy and the checksum database are added from the user's own go settings: see registries.go.
+# The module proxy and the checksum database are added from the user's own go settings: see internal/registry.
 network:
   allowed:
     # The public proxy redirects here for large modules. Anyone can have a bucket on this host.

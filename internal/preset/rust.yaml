@@ -1,4 +1,3 @@
-# picked by file: Cargo.toml
 network:
   allowed:
     - index.crates.io

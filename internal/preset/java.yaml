@@ -1,4 +1,3 @@
-# picked by file: pom.xml build.gradle build.gradle.kts settings.gradle settings.gradle.kts
 network:
   allowed:
     - repo.maven.apache.org

@@ -1,4 +1,3 @@
-# picked by command: gemini @google/gemini-cli
 filesystem:
   home_copy: [.gemini/GEMINI.md, .gemini/settings.json, .gemini/commands, .gemini/skills, .gemini/agents, .gemini/policies, .agents/skills]
   home_logins: [.gemini/oauth_creds.json, .gemini/gemini-credentials.json]

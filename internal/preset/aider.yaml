@@ -1,4 +1,3 @@
-# picked by command: aider aider-chat
 extends: [providers]
 
 filesystem:

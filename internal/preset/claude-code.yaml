@@ -1,4 +1,3 @@
-# picked by command: claude @anthropic-ai/claude-code
 filesystem:
   home_copy: [.claude/CLAUDE.md, .claude/settings.json, .claude/keybindings.json, .claude/rules, .claude/skills,
     .claude/commands, .claude/agents, .claude/hooks, .claude/output-styles]

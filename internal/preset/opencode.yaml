@@ -1,4 +1,3 @@
-# picked by command: opencode opencode-ai
 extends: [providers]
 
 filesystem:

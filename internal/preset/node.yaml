@@ -1,5 +1,4 @@
-# picked by file: package.json
-# The registries are added from the user's own npm settings: see registries.go.
+# The registries are added from the user's own npm settings: see internal/registry.
 network:
   allowed:
     - {domain: registry.yarnpkg.com, methods: [GET, HEAD], reason: the node preset allows downloads only}

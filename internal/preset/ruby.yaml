@@ -1,4 +1,3 @@
-# picked by file: Gemfile gems.rb
 network:
   allowed:
     - {domain: rubygems.org, methods: &read [GET, HEAD], reason: &why the ruby preset allows downloads only}

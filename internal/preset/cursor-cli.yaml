@@ -1,4 +1,3 @@
-# picked by command: cursor-agent
 filesystem:
   home_copy: [.cursor/cli-config.json, .cursor/rules, .cursor/commands, .cursor/skills, .cursor/agents, .agents/skills]
   home_logins: [.config/cursor/auth.json]

@@ -1,4 +1,3 @@
-# picked by file: pyproject.toml requirements.txt setup.py Pipfile
 network:
   allowed:
     - {domain: pypi.org, methods: [GET, HEAD], reason: the python preset allows downloads only}

@@ -1,4 +1,3 @@
-# picked by command: codex @openai/codex
 filesystem:
   home_copy: [.codex/AGENTS.md, .codex/AGENTS.override.md, .codex/config.toml, .codex/prompts, .codex/rules, .codex/skills, .agents/skills]
   home_logins: [.codex/auth.json]

@@ -1,4 +1,3 @@
-# picked by command: goose
 extends: [providers]
 
 filesystem:

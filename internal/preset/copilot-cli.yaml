@@ -1,4 +1,3 @@
-# picked by command: copilot @github/copilot
 filesystem:
   home_copy: [.copilot/copilot-instructions.md, .copilot/instructions, .copilot/settings.json, .copilot/agents, .copilot/skills, .agents/skills]
   home_logins: [.copilot/config.json]
