@@ -1,6 +1,7 @@
 package limits
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -62,15 +63,15 @@ func (cg *cgroup) open() (err error) {
 		return err
 	}
 	if cg.v2 {
-		cg.entry, err = os.Open(dir)
+		cg.entry, err = openFile(dir, unix.O_RDONLY)
 	} else {
-		cg.entry, err = os.OpenFile(filepath.Join(dir, "tasks"), os.O_WRONLY, 0)
+		cg.entry, err = openFile(filepath.Join(dir, "tasks"), unix.O_WRONLY)
 	}
 	return err
 }
 
 func lock(dir string) (*os.File, error) {
-	f, err := os.Open(dir)
+	f, err := openFile(dir, unix.O_RDONLY)
 	if err != nil {
 		return nil, err
 	}
@@ -101,6 +102,7 @@ func (cg *cgroup) remove() error {
 	// A killed process stays in its cgroup until it has given back its memory.
 	deadline := time.Now().Add(5 * time.Second)
 	for pause := 100 * time.Microsecond; ; pause = min(2*pause, 20*time.Millisecond) {
+		_ = unix.Rmdir(filepath.Join(cg.dir, inner)) // which spares removeTree a listing
 		err := removeTree(cg.dir)
 		if !errors.Is(err, unix.EBUSY) || time.Now().After(deadline) {
 			return err
@@ -141,82 +143,23 @@ func (cg *cgroup) enable(controller string) error {
 
 func (cg *cgroup) set(file, value string) error { return write(cg.dir, file, value) }
 
-func (cg *cgroup) limitMemory(bytes int64) error {
-	limit := strconv.FormatInt(bytes, 10)
-	file, swapFile, swap := "memory.max", "memory.swap.max", "0"
-	if !cg.v2 {
-		file, swapFile, swap = "memory.limit_in_bytes", "memory.memsw.limit_in_bytes", limit
-	}
-	if err := cg.set(file, limit); err != nil {
-		return err
-	}
-	err := cg.set(swapFile, swap)
-	if errors.Is(err, fs.ErrNotExist) {
-		// Without swap accounting, a sandbox at its limit would carry on in swap.
-		if swaps, _ := os.ReadFile("/proc/swaps"); strings.Count(string(swaps), "\n") > 1 {
-			return hint.Errorf("boot with swapaccount=1", "this machine has swap, and its kernel does not account for it")
-		}
-		return nil
-	}
-	return err
-}
-
-func (cg *cgroup) limitCPU(cores float64) error {
-	const period = 100_000 // microseconds: the default in both versions
-	quota := strconv.FormatInt(int64(cores*period), 10)
-	if cg.v2 {
-		return cg.set("cpu.max", quota)
-	}
-	err := cg.set("cpu.cfs_quota_us", quota)
-	if errors.Is(err, unix.EINVAL) {
-		// Where v2 takes the lower of the two, v1 refuses a quota above an ancestor's.
-		for dir := filepath.Dir(cg.dir); strings.HasPrefix(dir, cg.mount); dir = filepath.Dir(dir) {
-			if q, p := number(dir, "cpu.cfs_quota_us", ""), number(dir, "cpu.cfs_period_us", ""); q > 0 && float64(q) < cores*float64(p) {
-				return cg.set("cpu.cfs_quota_us", strconv.FormatInt(q*period/p, 10))
-			}
-			if dir == cg.mount {
-				break
-			}
-		}
-	}
-	return err
-}
-
-// limitDisks limits every disk: the kernel has no limit for all of them together.
-func (cg *cgroup) limitDisks(v2Key, v1File string, rate int64) error {
-	disks, _ := os.ReadDir("/sys/block")
-	limited := false
-	for _, disk := range disks {
-		dir := filepath.Join("/sys/block", disk.Name())
-		dev := words(dir, "dev")
-		if len(dev) == 0 || number(dir, "size", "") == 0 {
-			continue
-		}
-		var err error
-		if cg.v2 {
-			err = cg.set("io.max", fmt.Sprintf("%s %s=%d", dev[0], v2Key, rate))
-		} else { // v1 rates are not inherited
-			err = write(filepath.Join(cg.dir, inner), "blkio.throttle."+v1File, fmt.Sprintf("%s %d", dev[0], rate))
-		}
-		if err != nil && !errors.Is(err, unix.ENODEV) { // ENODEV: one path of a multipath disk
-			return err
-		}
-		limited = limited || err == nil
-	}
-	if !limited {
-		return errors.New("/sys/block shows no disk to limit")
-	}
-	return nil
-}
-
 // count reads a counter. On v1 some are kept only where the processes are, and others only at the limit.
 func (cg *cgroup) count(file, key string) int64 {
 	return max(number(cg.dir, file, key), number(filepath.Join(cg.dir, inner), file, key))
 }
 
+// openFile is os.OpenFile without Go's poller, which takes in every file of a cgroup at five times the cost.
+func openFile(path string, flags int) (*os.File, error) {
+	fd, err := unix.Open(path, flags|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	return os.NewFile(uintptr(fd), path), nil
+}
+
 // write sets an existing control file.
 func write(dir, file, value string) error {
-	f, err := os.OpenFile(filepath.Join(dir, file), os.O_WRONLY, 0)
+	f, err := openFile(filepath.Join(dir, file), unix.O_WRONLY)
 	if err != nil {
 		return err
 	}
@@ -224,11 +167,19 @@ func write(dir, file, value string) error {
 	return errors.Join(err, f.Close())
 }
 
-// words returns the words of a control file, and none if it is absent.
-func words(dir, file string) []string {
-	data, _ := os.ReadFile(filepath.Join(dir, file))
-	return strings.Fields(string(data))
+// read returns one of the kernel's files, and nothing if it is absent.
+func read(dir, file string) string {
+	f, err := openFile(filepath.Join(dir, file), unix.O_RDONLY)
+	if err != nil {
+		return ""
+	}
+	defer f.Close()
+	content := bytes.NewBuffer(make([]byte, 0, 4096))
+	_, _ = content.ReadFrom(f)
+	return content.String()
 }
+
+func words(dir, file string) []string { return strings.Fields(read(dir, file)) }
 
 // number returns the number after key in a control file, or its first word if key is "". Absent is 0.
 func number(dir, file, key string) int64 {

@@ -1,7 +1,7 @@
 package limits
 
 import (
-	"os"
+	"fmt"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -17,9 +17,7 @@ type hierarchy struct {
 
 func hierarchies() []hierarchy {
 	// Where these cannot be read there are no hierarchies, and that is the error reported.
-	mountinfo, _ := os.ReadFile("/proc/self/mountinfo")
-	membership, _ := os.ReadFile("/proc/self/cgroup")
-	return parseHierarchies(string(mountinfo), string(membership))
+	return parseHierarchies(read("/proc/self", "mountinfo"), read("/proc/self", "cgroup"))
 }
 
 // parseHierarchies finds, for each line of /proc/self/cgroup, a mount that shows that cgroup. In a container
@@ -67,10 +65,10 @@ func parseHierarchies(mountinfo, membership string) []hierarchy {
 
 // unescape undoes the kernel's quoting of a path in mountinfo.
 func unescape(path string) string {
-	if !strings.Contains(path, `\`) {
-		return path
+	for _, c := range " \t\n\\" {
+		path = strings.ReplaceAll(path, fmt.Sprintf(`\%03o`, c), string(c))
 	}
-	return strings.NewReplacer(`\040`, " ", `\011`, "\t", `\012`, "\n", `\134`, `\`).Replace(path)
+	return path
 }
 
 // holder returns the hierarchy that has a controller. Each is in at most one.

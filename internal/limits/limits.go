@@ -8,10 +8,9 @@ import (
 	"io/fs"
 	"os"
 	"slices"
-	"strconv"
+	"sync"
 
 	"github.com/belay-sandbox/belay/internal/hint"
-	"github.com/belay-sandbox/belay/internal/text"
 )
 
 // Config is what the user asked for. Zero is no limit.
@@ -29,79 +28,73 @@ type Config struct {
 
 // Group is the limits of one sandbox. Its first process has to take up Cgroup, Tasks and Rlimit.
 type Group struct {
-	config      Config
 	cgroups     []*cgroup
 	rlimit      uint64
 	read, write pacer
-	watch       watch
+
+	mu       sync.Mutex
+	reported map[string]int64 // by key, how many hits Hits has told of
 }
 
 // A limit is one key of the policy's limits section.
 type limit struct {
-	key        string
+	Hit
 	controller string // its v2 name
-	value      string // for people
 	apply      func(*cgroup) error
+	timesHit   func(*cgroup) int64
 }
 
 // asked lists the limits that are set.
-func (c Config) asked() []limit {
-	var list []limit
-	add := func(set bool, l limit) {
-		if set {
-			list = append(list, l)
-		}
+func (g *Group) asked(c Config) (list []limit) {
+	if c.Memory > 0 {
+		list = append(list, memoryLimit(c.Memory))
 	}
-	add(c.Memory > 0, limit{"memory", "memory", text.Bytes(c.Memory),
-		func(cg *cgroup) error { return cg.limitMemory(c.Memory) }})
-	add(c.CPU > 0, limit{"cpu", "cpu", strconv.FormatFloat(c.CPU, 'g', -1, 64),
-		func(cg *cgroup) error { return cg.limitCPU(c.CPU) }})
-	add(c.IORead > 0, limit{"io_read", "io", text.Bytes(c.IORead) + "/s",
-		func(cg *cgroup) error { return cg.limitDisks("rbps", "read_bps_device", c.IORead) }})
-	add(c.IOWrite > 0, limit{"io_write", "io", text.Bytes(c.IOWrite) + "/s",
-		func(cg *cgroup) error { return cg.limitDisks("wbps", "write_bps_device", c.IOWrite) }})
-	add(c.Pids > 0, pidsLimit(c.Pids))
+	if c.CPU > 0 {
+		list = append(list, cpuLimit(c.CPU))
+	}
+	if c.IORead > 0 {
+		list = append(list, diskLimit("read", &g.read))
+	}
+	if c.IOWrite > 0 {
+		list = append(list, diskLimit("write", &g.write))
+	}
+	if c.Pids > 0 {
+		list = append(list, pidsLimit(c.Pids))
+	}
 	return list
-}
-
-func pidsLimit(n int64) limit {
-	const kernelMax = 4 << 20 // pids.max refuses more, and no machine can have more
-	return limit{"pids", "pids", strconv.FormatInt(n, 10),
-		func(cg *cgroup) error { return cg.set("pids.max", strconv.FormatInt(min(n, kernelMax), 10)) }}
 }
 
 // Open prepares the limits. If one that was asked for cannot be enforced, the error says which and why.
 // On cgroup v2 it may move the calling process to another cgroup: see claim.
 func Open(c Config) (*Group, error) {
-	g := &Group{config: c, read: pacer{rate: c.IORead}, write: pacer{rate: c.IOWrite}}
-	asked, rlimitHolds := c.asked(), !c.Shared && !realRoot()
-	if len(asked) == 0 && rlimitHolds {
-		g.rlimit = uint64(c.DefaultPids)
-		return g, nil
-	}
-	mounted := hierarchies()
-	for _, l := range asked {
-		err := g.enforce(mounted, l, true)
-		if err != nil && l.key == "pids" && rlimitHolds {
+	g := &Group{read: pacer{rate: c.IORead}, write: pacer{rate: c.IOWrite}}
+	mounted, rlimitHolds := sync.OnceValue(hierarchies), !c.Shared && !realRoot()
+	for _, l := range g.asked(c) {
+		err := g.enforce(mounted(), l, true)
+		if err != nil && l.Key == "pids" && rlimitHolds {
 			g.rlimit, err = uint64(c.Pids), nil
 		}
 		if err != nil {
 			_ = g.Close()
-			fix := "remove limits." + l.key + " from the policy to run without it"
+			fix := "remove limits." + l.Key + " from the policy to run without it"
 			if other := hint.Of(err); other != "" {
 				fix = other + "; or " + fix
 			}
-			return nil, hint.Errorf(fix, "cannot enforce limits.%s: %w", l.key, err)
+			return nil, hint.Errorf(fix, "cannot enforce limits.%s: %w", l.Key, err)
 		}
 	}
 	if c.Pids == 0 && c.DefaultPids > 0 {
 		if rlimitHolds {
 			g.rlimit = uint64(c.DefaultPids)
 		} else {
-			_ = g.enforce(mounted, pidsLimit(c.DefaultPids), false)
+			_ = g.enforce(mounted(), pidsLimit(c.DefaultPids), false)
 		}
 	}
-	g.account(mounted)
+	if c.Memory > 0 || c.CPU > 0 {
+		// With cgroups paid for anyway, they may as well count. Usage has a fallback, so failure does not matter.
+		_, _ = g.cgroupFor(mounted(), "memory", false)
+		_, _ = g.cgroupFor(mounted(), "cpuacct", false)
+	}
 	return g, nil
 }
 
@@ -112,9 +105,6 @@ func (g *Group) enforce(mounted []hierarchy, l limit, insist bool) error {
 	if err != nil {
 		return err
 	}
-	if err := cg.enable(l.controller); err != nil {
-		return err
-	}
 	if err := l.apply(cg); err != nil {
 		return err
 	}
@@ -122,7 +112,7 @@ func (g *Group) enforce(mounted []hierarchy, l limit, insist bool) error {
 	return nil
 }
 
-// cgroupFor returns the sandbox's cgroup in the hierarchy that has a controller, making it if need be.
+// cgroupFor returns the sandbox's cgroup that has a controller, making it if need be.
 func (g *Group) cgroupFor(mounted []hierarchy, controller string, insist bool) (*cgroup, error) {
 	h, ok := holder(mounted, controller)
 	if !ok {
@@ -130,7 +120,7 @@ func (g *Group) cgroupFor(mounted []hierarchy, controller string, insist bool) (
 	}
 	for _, cg := range g.cgroups {
 		if cg.mount == h.mount {
-			return cg, nil
+			return cg, cg.enable(controller)
 		}
 	}
 	parent := h.own
@@ -148,20 +138,7 @@ func (g *Group) cgroupFor(mounted []hierarchy, controller string, insist bool) (
 		return nil, hint.Errorf(fixContainer, "making a cgroup: %w", err)
 	}
 	g.cgroups = append(g.cgroups, cg)
-	return cg, nil
-}
-
-// account turns on what counts CPU time and memory for the whole sandbox, if it has to pay for cgroups anyway.
-// Usage has a fallback, so failure does not matter.
-func (g *Group) account(mounted []hierarchy) {
-	if g.config.Memory == 0 && g.config.CPU == 0 {
-		return
-	}
-	for _, controller := range []string{"memory", "cpuacct"} {
-		if cg, err := g.cgroupFor(mounted, controller, false); err == nil {
-			_ = cg.enable(controller)
-		}
-	}
+	return cg, cg.enable(controller)
 }
 
 // Cgroup returns the v2 cgroup to clone the first process into, or nil.
@@ -195,7 +172,7 @@ func (g *Group) Mechanism(key string) string {
 		return "RLIMIT_NPROC"
 	}
 	for _, cg := range g.cgroups {
-		if slices.ContainsFunc(cg.limits, func(l limit) bool { return l.key == key }) {
+		if slices.ContainsFunc(cg.limits, func(l limit) bool { return l.Key == key }) {
 			if cg.v2 {
 				return "cgroup v2"
 			}

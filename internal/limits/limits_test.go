@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -25,7 +26,7 @@ func open(t *testing.T, c Config) *Group {
 		testenv.Lacks(t, fmt.Sprintf("writable cgroups (%v)", err))
 	}
 	t.Cleanup(func() { testenv.Must(t, g.Close()) })
-	if len(g.cgroups) == 0 && len(c.asked()) > 0 {
+	if len(g.cgroups) == 0 && len(g.asked(c)) > 0 {
 		t.Skip("this user has only the rlimit")
 	}
 	return g
@@ -110,6 +111,33 @@ func TestCPULimitAboveTheContainersIsLoweredToIt(t *testing.T) {
 	testenv.Must(t, cg.limitCPU(2))
 	if quota := number(cg.dir, "cpu.cfs_quota_us", ""); quota != 50_000 {
 		t.Errorf("the quota is %d, want the container's 50000", quota)
+	}
+}
+
+func TestAContainersLimitIsNotBlamedOnThePolicy(t *testing.T) {
+	for script, loose := range map[string]limit{
+		"dd if=/dev/zero of=/dev/null bs=48M count=1": memoryLimit(200 << 20),
+		strings.Repeat("sleep 600 & ", 20):            pidsLimit(100),
+	} {
+		container := open(t, Config{Memory: 24 << 20, Pids: 10})
+		mounted := hierarchies()
+		for i, h := range mounted {
+			if at := slices.IndexFunc(container.cgroups, func(cg *cgroup) bool { return cg.mount == h.mount }); at >= 0 {
+				if h.v2 {
+					t.Skip("the test has no way to nest v2 cgroups")
+				}
+				mounted[i].own = filepath.Join(container.cgroups[at].dir, inner)
+			}
+		}
+		g := new(Group)
+		testenv.Must(t, g.enforce(mounted, loose, true))
+		if run(g, script) == nil {
+			t.Errorf("the container's %s limit did not hold", loose.Key)
+		}
+		if hits := g.Hits(nil); hits != nil {
+			t.Errorf("reported %v", hits)
+		}
+		testenv.Must(t, g.Close())
 	}
 }
 
@@ -206,7 +234,7 @@ func TestStartsAtOnceDoNotSweepEachOther(t *testing.T) {
 
 func TestUnenforceableLimitIsAnErrorWithAFix(t *testing.T) {
 	var g Group
-	memory := Config{Memory: 1 << 30}.asked()[0]
+	memory := memoryLimit(1 << 30)
 	if err := g.enforce(nil, memory, true); err == nil || hint.Of(err) == "" {
 		t.Errorf("with no cgroups mounted: %v", err)
 	}

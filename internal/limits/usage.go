@@ -17,30 +17,24 @@ type Hit struct {
 	Refused bool   // something failed, rather than took longer
 }
 
-// watch remembers what Hits has reported.
-type watch struct {
-	sync.Mutex
-	seen map[string]int64
-}
-
 // Hits returns the limits run into since the last call. One that only slows things is returned once.
 // proc is the sandbox's own /proc, or nil: an rlimit has no counter, so its processes are counted instead.
 func (g *Group) Hits(proc fs.FS) []Hit {
-	g.watch.Lock()
-	defer g.watch.Unlock()
-	if g.watch.seen == nil {
-		g.watch.seen = map[string]int64{}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.reported == nil {
+		g.reported = map[string]int64{}
 	}
 	var hits []Hit
 	report := func(l limit, count int64) {
-		if count > g.watch.seen[l.key] {
-			g.watch.seen[l.key] = count
-			hits = append(hits, l.hit())
+		if count > g.reported[l.Key] {
+			g.reported[l.Key] = count
+			hits = append(hits, l.Hit)
 		}
 	}
 	for _, cg := range g.cgroups {
 		for _, l := range cg.limits {
-			report(l, g.timesHit(cg, l.key))
+			report(l, l.timesHit(cg))
 		}
 	}
 	if g.rlimit > 0 && proc != nil {
@@ -48,39 +42,10 @@ func (g *Group) Hits(proc fs.FS) []Hit {
 		if tasks(proc)+1 >= g.rlimit {
 			report(pidsLimit(int64(g.rlimit)), 1)
 		} else {
-			g.watch.seen["pids"] = 0
+			g.reported["pids"] = 0
 		}
 	}
 	return hits
-}
-
-func (g *Group) timesHit(cg *cgroup, key string) int64 {
-	switch key {
-	case "memory":
-		if cg.v2 {
-			// oom_kill alone also counts the victims of a machine that is out of memory.
-			return min(1, cg.count("memory.events", "oom")) * cg.count("memory.events", "oom_kill")
-		}
-		return cg.count("memory.oom_control", "oom_kill")
-	case "pids":
-		return cg.count("pids.events", "max")
-	case "cpu":
-		return min(1, cg.count("cpu.stat", "nr_throttled"))
-	case "io_read":
-		return min(1, g.read.waits.Load())
-	default:
-		return min(1, g.write.waits.Load())
-	}
-}
-
-func (l limit) hit() Hit {
-	switch l.key {
-	case "memory":
-		return Hit{l.key, l.value, "a process was killed", true}
-	case "pids":
-		return Hit{l.key, l.value, "no more processes or threads could start", true}
-	}
-	return Hit{l.key, l.value, "the sandbox is being slowed", false}
 }
 
 func (h Hit) String() string {
