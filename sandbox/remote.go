@@ -8,7 +8,6 @@ import (
 	"syscall"
 
 	"github.com/belay-sandbox/belay/internal/control"
-	"github.com/belay-sandbox/belay/internal/hint"
 	"github.com/belay-sandbox/belay/internal/wire"
 )
 
@@ -25,12 +24,13 @@ func (s *Sandbox) register() (err error) {
 
 // serveControl answers the user's other belay commands.
 func (s *Sandbox) serveControl() {
-	s.broker.Serve(s.control, s.reload)
-	s.control.Handle(control.OpExec, s.serveExec)
-	s.control.Handle(control.OpStop, func(*wire.Conn) {
+	handlers := s.broker.Handlers(s.reload)
+	handlers[control.OpExec] = s.serveExec
+	handlers[control.OpStop] = func(*wire.Conn) {
 		s.life.end(fmt.Errorf("%w: stopped by `belay stop`", ErrClosed))
 		_ = s.Close() // whoever started the sandbox gets the error too
-	})
+	}
+	go s.control.Serve(handlers)
 }
 
 func (s *Sandbox) serveExec(conn *wire.Conn) {
@@ -81,8 +81,5 @@ func (s *Sandbox) runFor(conn *wire.Conn, request control.ExecRequest, fds []int
 }
 
 func execResult(status int, err error) control.ExecResult {
-	if err == nil {
-		return control.ExecResult{Status: status}
-	}
-	return control.ExecResult{Status: status, Err: err.Error(), Hint: hint.Of(err)}
+	return control.ExecResult{Status: status, Failure: control.FailureOf(err)}
 }

@@ -58,11 +58,8 @@ func execIn(name string, args []string) (int, error) {
 		}()
 		_, err = conn.Receive(&result)
 	}
-	switch {
-	case err != nil:
+	if err != nil {
 		return statusFailed, hint.Errorf("`belay log` shows how far it came", "sandbox %s ended under the command: %w", name, err)
-	case result.Err != "":
-		return result.Status, hint.Errorf(result.Hint, "%s", result.Err)
 	}
-	return result.Status, nil
+	return result.Status, result.Failure.Err()
 }

@@ -25,13 +25,15 @@ type Status struct {
 	Questions []Question
 }
 
-// Serve lets other processes of the user see and answer the questions, and have the policy loaded again.
-func (b *Broker) Serve(srv *control.Server, reload func() error) {
-	control.Answer(srv, opStatus, func(bool) (Status, error) {
-		return Status{b.config.Policy().Approvals.SecondFactor, b.Pending()}, nil
-	})
-	control.Answer(srv, opAnswer, func(a Answer) (bool, error) { return true, b.Answer(a) })
-	control.Answer(srv, opReload, func(bool) (bool, error) { return true, reload() })
+// Handlers lets other processes of the user see and answer the questions, and have the policy loaded again.
+func (b *Broker) Handlers(reload func() error) control.Handlers {
+	return control.Handlers{
+		opStatus: control.Answer(func(bool) (Status, error) {
+			return Status{b.config.Policy().Approvals.SecondFactor, b.Pending()}, nil
+		}),
+		opAnswer: control.Answer(func(a Answer) (bool, error) { return true, b.Answer(a) }),
+		opReload: control.Answer(func(bool) (bool, error) { return true, reload() }),
+	}
 }
 
 // StatusOf asks a running session for its status.

@@ -24,12 +24,12 @@ func listen(t *testing.T, s Session) *Server {
 	srv, err := Listen(s)
 	testenv.Must(t, err)
 	t.Cleanup(func() { srv.Close() })
-	Answer(srv, "upper", func(s string) (string, error) {
+	go srv.Serve(Handlers{"upper": Answer(func(s string) (string, error) {
 		if s == "" {
 			return "", hint.Errorf("say something", "nothing to do")
 		}
 		return strings.ToUpper(s), nil
-	})
+	})})
 	return srv
 }
 
@@ -125,7 +125,7 @@ func TestTheSocketServesOnlyThoseWhoCanReadTheRecord(t *testing.T) {
 		testenv.Must(t, err)
 		conn := wire.New(socket)
 		testenv.Must(t, conn.Send(hello{version, key, "upper"}))
-		if err := receiveOutcome(conn); (err == nil) != served {
+		if err := receiveFailure(conn); (err == nil) != served {
 			t.Errorf("key %q: %v", key, err)
 		}
 		conn.Close()

@@ -19,6 +19,6 @@ type ExecRequest struct {
 
 // ExecResult is how it ended.
 type ExecResult struct {
-	Status    int
-	Err, Hint string
+	Status  int
+	Failure Failure
 }

@@ -13,6 +13,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
@@ -29,6 +30,8 @@ const (
 	version      = 1
 	recordSuffix = ".json"
 	socketSuffix = ".sock"
+
+	seePs = "`belay ps` lists the running ones"
 )
 
 // Session describes one running `belay run`.
@@ -67,15 +70,20 @@ func Sessions() ([]Session, error) {
 // Find returns the running session with this name or id.
 func Find(name string) (Session, error) {
 	all, err := Sessions()
-	if err != nil {
-		return Session{}, err
+	s, ok := named(all, name)
+	if err == nil && !ok {
+		err = hint.Errorf(seePs, "no running session is called %q", name)
 	}
+	return s, err
+}
+
+func named(all []Session, name string) (Session, bool) {
 	for _, s := range all {
-		if s.ID == name || (s.Name != "" && s.Name == name) {
-			return s, nil
+		if name != "" && (s.ID == name || s.Name == name) {
+			return s, true
 		}
 	}
-	return Session{}, hint.Errorf("`belay ps` lists the running ones", "no running session is called %q", name)
+	return Session{}, false
 }
 
 // Running reports whether the session with this id is alive.
@@ -84,8 +92,7 @@ func Running(id string) bool {
 	return err == nil && held(filepath.Join(dir, id+recordSuffix))
 }
 
-// registry is the folder of records, locked. The lock keeps a sweep from
-// taking a record that is still being made for a stale one.
+// registry is the open folder of records and sockets.
 type registry struct{ dir *os.File }
 
 func registryDir() (string, error) {
@@ -93,23 +100,28 @@ func registryDir() (string, error) {
 	return filepath.Join(dir, "running"), err
 }
 
-func lockRegistry() (registry, error) {
+func openRegistry() (reg registry, err error) {
 	path, err := registryDir()
+	if err == nil {
+		err = os.MkdirAll(path, 0o700)
+	}
+	if err == nil {
+		reg.dir, err = os.OpenFile(path, os.O_RDONLY|unix.O_DIRECTORY, 0)
+	}
+	return reg, err
+}
+
+// lockRegistry keeps a sweep from taking a record that is still being made for a stale one.
+func lockRegistry() (registry, error) {
+	reg, err := openRegistry()
 	if err != nil {
-		return registry{}, err
+		return reg, err
 	}
-	if err := os.MkdirAll(path, 0o700); err != nil {
-		return registry{}, err
+	if err := state.Flock(reg.dir, unix.LOCK_EX); err != nil {
+		reg.dir.Close()
+		return reg, fmt.Errorf("lock %s: %w", reg.dir.Name(), err)
 	}
-	dir, err := os.Open(path)
-	if err != nil {
-		return registry{}, err
-	}
-	if err := state.Flock(dir, unix.LOCK_EX); err != nil {
-		dir.Close()
-		return registry{}, fmt.Errorf("lock %s: %w", path, err)
-	}
-	return registry{dir}, nil
+	return reg, nil
 }
 
 // unlock releases the lock by name: a child between fork and exec shares the
@@ -120,6 +132,11 @@ func (r registry) unlock() {
 }
 
 func (r registry) path(name string) string { return filepath.Join(r.dir.Name(), name) }
+
+// address names a session's socket through the open folder, since a socket's path holds only 108 bytes.
+func (r registry) address(id string) *net.UnixAddr {
+	return &net.UnixAddr{Net: "unix", Name: fmt.Sprintf("/proc/self/fd/%d/%s%s", r.dir.Fd(), id, socketSuffix)}
+}
 
 // claim makes a file that counts as alive until it is released or this process
 // ends.

@@ -8,9 +8,7 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"path/filepath"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/belay-sandbox/belay/internal/hint"
@@ -28,14 +26,24 @@ type hello struct {
 	Key, Op string
 }
 
-// outcome answers a hello, and precedes the reply to a Call.
-type outcome struct{ Err, Hint string }
+// A Failure is an error on its way through the socket, with its hint. The zero value is none. One answers each
+// hello, and precedes the reply to a Call.
+type Failure struct{ Text, Hint string }
 
-func outcomeOf(err error) outcome {
+// FailureOf packs err, which may be nil.
+func FailureOf(err error) Failure {
 	if err == nil {
-		return outcome{}
+		return Failure{}
 	}
-	return outcome{err.Error(), hint.Of(err)}
+	return Failure{err.Error(), hint.Of(err)}
+}
+
+// Err unpacks the error.
+func (f Failure) Err() error {
+	if f.Text == "" {
+		return nil
+	}
+	return hint.Errorf(f.Hint, "%s", f.Text)
 }
 
 // Server is a session's entry in the registry, and its control socket.
@@ -44,12 +52,13 @@ type Server struct {
 	record   *os.File
 	socket   string
 	listener *net.UnixListener
-
-	mu       sync.Mutex
-	handlers map[string]func(*wire.Conn)
 }
 
-// Listen registers a session and opens its control socket. It fails if a running session has the same name.
+// Handlers holds, for each op, what serves a Dial of it. The connection is closed when that returns.
+type Handlers map[string]func(*wire.Conn)
+
+// Listen registers a session and opens its control socket, where callers wait until Serve. It fails if a running
+// session has the same name.
 func Listen(s Session) (*Server, error) {
 	if err := CheckName(s.Name); err != nil {
 		return nil, err
@@ -63,13 +72,11 @@ func Listen(s Session) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	for _, other := range others {
-		if s.Name != "" && (s.Name == other.Name || s.Name == other.ID) {
-			return nil, hint.Errorf("choose another name, or end that session with `belay stop "+s.Name+"`",
-				"a session called %q is already running", s.Name)
-		}
+	if _, taken := named(others, s.Name); taken {
+		return nil, hint.Errorf("choose another name, or end that session with `belay stop "+s.Name+"`",
+			"a session called %q is already running", s.Name)
 	}
-	srv := &Server{key: rand.Text(), socket: reg.path(s.ID + socketSuffix), handlers: map[string]func(*wire.Conn){}}
+	srv := &Server{key: rand.Text(), socket: reg.path(s.ID + socketSuffix)}
 	data, err := json.Marshal(record{version, s, srv.key})
 	if err == nil {
 		srv.record, err = reg.claim(s.ID+recordSuffix, data)
@@ -77,12 +84,11 @@ func Listen(s Session) (*Server, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cannot register the session: %w", err)
 	}
-	if srv.listener, err = net.ListenUnix("unix", shortAddress(reg.dir, s.ID)); err != nil {
+	if srv.listener, err = net.ListenUnix("unix", reg.address(s.ID)); err != nil {
 		_ = release(srv.record)
 		return nil, fmt.Errorf("cannot open the control socket %s: %w", srv.socket, err)
 	}
 	srv.listener.SetUnlinkOnClose(false) // the short address means nothing once the folder is closed
-	go srv.accept()
 	return srv, nil
 }
 
@@ -96,26 +102,14 @@ func CheckName(name string) error {
 	return nil
 }
 
-// shortAddress names a socket through its open folder, since a socket's path holds only 108 bytes.
-func shortAddress(dir *os.File, id string) *net.UnixAddr {
-	return &net.UnixAddr{Net: "unix", Name: fmt.Sprintf("/proc/self/fd/%d/%s%s", dir.Fd(), id, socketSuffix)}
-}
-
-// Handle has serve called, in a goroutine of its own, for each Dial of op. The connection is closed when
-// serve returns.
-func (s *Server) Handle(op string, serve func(*wire.Conn)) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.handlers[op] = serve
-}
-
 // Close takes the session out of the registry. Conversations under way go on.
 func (s *Server) Close() error {
 	_ = os.Remove(s.socket) // otherwise cleared as stale
 	return errors.Join(s.listener.Close(), release(s.record))
 }
 
-func (s *Server) accept() {
+// Serve answers callers, each in a goroutine of its own, until Close.
+func (s *Server) Serve(handlers Handlers) {
 	for {
 		socket, err := s.listener.AcceptUnix()
 		switch {
@@ -124,12 +118,12 @@ func (s *Server) accept() {
 		case err != nil:
 			time.Sleep(50 * time.Millisecond) // out of descriptors, for now
 		default:
-			go s.serve(socket)
+			go s.serve(socket, handlers)
 		}
 	}
 }
 
-func (s *Server) serve(socket *net.UnixConn) {
+func (s *Server) serve(socket *net.UnixConn, handlers Handlers) {
 	conn := wire.New(socket)
 	defer conn.Close()
 	_ = socket.SetDeadline(time.Now().Add(patience))
@@ -137,16 +131,14 @@ func (s *Server) serve(socket *net.UnixConn) {
 	if receive(conn, &h) != nil || subtle.ConstantTimeCompare([]byte(h.Key), []byte(s.key)) != 1 {
 		return
 	}
-	s.mu.Lock()
-	serve := s.handlers[h.Op]
-	s.mu.Unlock()
+	serve := handlers[h.Op]
 	var err error
 	if h.V != version {
 		err = hint.Errorf("use the belay that started it", "it was started by another version of belay")
 	} else if serve == nil {
-		err = hint.Errorf("it may still be starting: try again", "it does not take %q requests", h.Op)
+		err = hint.Errorf("use the belay that started it", "it does not take %q requests", h.Op)
 	}
-	if conn.Send(outcomeOf(err)) == nil && err == nil {
+	if conn.Send(FailureOf(err)) == nil && err == nil {
 		_ = socket.SetDeadline(time.Time{})
 		serve(conn)
 	}
@@ -154,61 +146,52 @@ func (s *Server) serve(socket *net.UnixConn) {
 
 // Dial opens a conversation with the handler of op in a running session.
 func Dial(s Session, op string) (*wire.Conn, error) {
-	conn, socket, err := dial(s, op)
-	if err != nil {
-		return nil, fmt.Errorf("cannot reach session %s: %w", text.Safe(s.Label()), err)
-	}
-	_ = socket.SetDeadline(time.Time{})
-	return conn, nil
-}
-
-func dial(s Session, op string) (*wire.Conn, *net.UnixConn, error) {
-	path, err := registryDir()
-	if err != nil {
-		return nil, nil, err
-	}
-	rec, err := readRecord(filepath.Join(path, s.ID+recordSuffix))
+	socket, key, err := connect(s.ID)
 	if errors.Is(err, os.ErrNotExist) {
-		return nil, nil, hint.Errorf("`belay ps` lists the running ones", "it has ended")
-	} else if err != nil {
-		return nil, nil, err
+		err = hint.Errorf(seePs, "it has ended")
 	}
-	dir, err := os.Open(path)
-	if err != nil {
-		return nil, nil, err
-	}
-	defer dir.Close()
-	socket, err := net.DialUnix("unix", nil, shortAddress(dir, s.ID))
-	if err != nil {
-		return nil, nil, err
-	}
-	_ = socket.SetDeadline(time.Now().Add(patience))
-	conn := wire.New(socket)
-	if err = conn.Send(hello{version, rec.Key, op}); err == nil {
-		err = receiveOutcome(conn)
+	if err == nil {
+		_ = socket.SetDeadline(time.Now().Add(patience))
+		conn := wire.New(socket)
+		if err = conn.Send(hello{version, key, op}); err == nil {
+			err = receiveFailure(conn)
+		}
+		if err == nil {
+			return conn, socket.SetDeadline(time.Time{})
+		}
+		conn.Close()
 	}
 	if errors.Is(err, os.ErrDeadlineExceeded) {
 		err = hint.Errorf("if it was suspended, resume it with `fg`", "it does not answer")
 	}
-	if err != nil {
-		conn.Close()
-		return nil, nil, err
-	}
-	return conn, socket, nil
+	return nil, fmt.Errorf("cannot reach session %s: %w", text.Safe(s.Label()), err)
 }
 
-// Answer serves an op that is one request and one reply.
-func Answer[Request, Reply any](s *Server, op string, answer func(Request) (Reply, error)) {
-	s.Handle(op, func(conn *wire.Conn) {
+func connect(id string) (socket *net.UnixConn, key string, err error) {
+	reg, err := openRegistry()
+	if err != nil {
+		return nil, "", err
+	}
+	defer reg.dir.Close()
+	rec, err := readRecord(reg.path(id + recordSuffix))
+	if err == nil {
+		socket, err = net.DialUnix("unix", nil, reg.address(id))
+	}
+	return socket, rec.Key, err
+}
+
+// Answer returns the handler of an op that is one request and one reply.
+func Answer[Request, Reply any](answer func(Request) (Reply, error)) func(*wire.Conn) {
+	return func(conn *wire.Conn) {
 		var request Request
 		if receive(conn, &request) != nil {
 			return
 		}
 		reply, err := answer(request)
-		if conn.Send(outcomeOf(err)) == nil && err == nil {
+		if conn.Send(FailureOf(err)) == nil && err == nil {
 			_ = conn.Send(reply) // the caller has gone
 		}
-	})
+	}
 }
 
 // Call makes a request of an op that is served by Answer. An error from there keeps its text and hint.
@@ -221,7 +204,7 @@ func Call[Reply, Request any](s Session, op string, request Request) (Reply, err
 	defer conn.Close()
 	defer time.AfterFunc(6*patience, func() { conn.Close() }).Stop()
 	if err = conn.Send(request); err == nil {
-		err = receiveOutcome(conn)
+		err = receiveFailure(conn)
 	}
 	if err == nil {
 		err = receive(conn, &reply)
@@ -235,10 +218,10 @@ func receive[Message any](conn *wire.Conn, msg *Message) error {
 	return err
 }
 
-func receiveOutcome(conn *wire.Conn) error {
-	var o outcome
-	if err := receive(conn, &o); err != nil || o.Err == "" {
+func receiveFailure(conn *wire.Conn) error {
+	var f Failure
+	if err := receive(conn, &f); err != nil {
 		return err
 	}
-	return hint.Errorf(o.Hint, "%s", o.Err)
+	return f.Err()
 }
