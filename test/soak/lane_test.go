@@ -78,7 +78,7 @@ func (l *lane) call(method string, arg, reply any) error {
 	select {
 	case <-call.Done:
 	case <-time.After(patience):
-		table := processTable()
+		table := waiting(descendants(1))
 		_ = l.supervisor.Process.Signal(syscall.SIGQUIT)
 		time.Sleep(5 * time.Second)
 		l.read()

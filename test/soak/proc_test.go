@@ -47,15 +47,17 @@ func statusField(pid int, name string) (n int) {
 	return n
 }
 
-// processTable says where each thread of this world is waiting.
-func processTable() string {
+// waiting says where each thread of the processes is waiting.
+func waiting(pids []int) string {
 	var table strings.Builder
-	threads, _ := filepath.Glob("/proc/[0-9]*/task/*")
-	for _, thread := range threads {
-		stat, _ := os.ReadFile(thread + "/stat")
-		where, _ := os.ReadFile(thread + "/wchan")
-		if !strings.Contains(string(where), "futex") {
-			fmt.Fprintf(&table, "%s: %.40s %s\n", thread, stat, where)
+	for _, pid := range pids {
+		threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*", pid))
+		for _, thread := range threads {
+			stat, _ := os.ReadFile(thread + "/stat")
+			where, _ := os.ReadFile(thread + "/wchan")
+			if !strings.Contains(string(where), "futex") {
+				fmt.Fprintf(&table, "%s: %.40s %s\n", thread, stat, where)
+			}
 		}
 	}
 	return table.String()

@@ -1,6 +1,7 @@
 package soak
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -29,6 +30,7 @@ const (
 
 	dataFolders, dataFiles = 6, 8
 
+	shortForm = "30s"
 	stormTime = 8 * time.Second
 	patience  = 3 * time.Minute // whatever takes longer hangs
 
@@ -59,14 +61,14 @@ type world struct {
 // which everything has to be as it was.
 func TestSoak(t *testing.T) {
 	if os.Getenv("BELAY_SOAK") == "" {
-		t.Skip("slow: run by make soak")
+		testenv.Long(t)
 	}
-	length, err := time.ParseDuration(os.Getenv("BELAY_SOAK"))
+	length, err := time.ParseDuration(cmp.Or(os.Getenv("BELAY_SOAK"), shortForm))
 	testenv.Must(t, err)
 	for _, tool := range []string{"ip", "git", "make", "cc", refusedProgram} {
 		testenv.Need(t, tool)
 	}
-	if !inOwnWorld(t, length+10*patience) {
+	if !inOwnWorld(t, length+5*patience) {
 		return
 	}
 	w := newWorld(t)
@@ -234,7 +236,7 @@ func (w *world) mounts() (points []string) {
 func (w *world) nothingIsLeft(mounts []string) {
 	w.lanes[0].eventually(func() error {
 		if left := len(descendants(1)) - 1 - lanes; left != 0 {
-			return fmt.Errorf("%d processes are left besides the supervisors:\n%s", left, processTable())
+			return fmt.Errorf("%d processes are left besides the supervisors:\n%s", left, waiting(descendants(1)))
 		}
 		return nil
 	})

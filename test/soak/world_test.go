@@ -1,7 +1,9 @@
 package soak
 
 import (
+	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -46,9 +48,12 @@ func inOwnWorld(t *testing.T, timeout time.Duration) bool {
 	}
 	testenv.SkipInside(t)
 	scratch := testenv.Scratch(t)
+	output, w, err := os.Pipe()
+	testenv.Must(t, err)
+	defer output.Close()
 	cmd := &exec.Cmd{
 		Path: "/proc/self/exe", Args: []string{reaperName, "-test.run=^" + t.Name() + "$", "-test.v", "-test.timeout=" + timeout.String()},
-		Env: append(os.Environ(), "TMPDIR="+scratch), Stdout: t.Output(), Stderr: t.Output(),
+		Env: append(os.Environ(), "TMPDIR="+scratch), Stdout: w, Stderr: w,
 	}
 	cmd.SysProcAttr = &syscall.SysProcAttr{
 		Cloneflags:  unix.CLONE_NEWUSER | unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWPID,
@@ -58,7 +63,19 @@ func inOwnWorld(t *testing.T, timeout time.Duration) bool {
 	}
 	runtime.LockOSThread() // Pdeathsig follows the thread
 	defer runtime.UnlockOSThread()
-	testenv.Must(t, cmd.Run())
+	testenv.Must(t, errors.Join(cmd.Start(), w.Close(), output.SetReadDeadline(time.Now().Add(timeout+patience))))
+	if _, err := io.Copy(t.Output(), output); err != nil {
+		t.Error(err, cmd.Process.Kill())
+	}
+	// Process 1 ends only after all others, so one that is stuck in the kernel would hold Wait for ever.
+	ended := make(chan error, 1)
+	go func() { ended <- cmd.Wait() }()
+	select {
+	case err := <-ended:
+		testenv.Must(t, err)
+	case <-time.After(patience):
+		t.Fatalf("processes outlive SIGKILL, and docs/troubleshooting.md says how to release them:\n%s", waiting(descendants(cmd.Process.Pid)))
+	}
 	return false
 }
 
