@@ -17,8 +17,8 @@ func (s *Sandbox) planCommands(spec *jail.Spec) (err error) {
 	}
 	s.log.Conceal(secretValues(s.gate.Policy().Environ(os.Environ()))...)
 	spec.Nested = s.commands.Nests()
-	spec.Filter, spec.Listen, err = s.commands.Filter()
-	return err
+	spec.Filter, spec.Listen = s.commands.Filter()
+	return nil
 }
 
 // secretValues returns the values of the variables that are named like secrets. A shell expands them into

@@ -119,9 +119,8 @@ func restricts(p *policy.Policy) bool {
 }
 
 // Filter returns the seccomp program for every command, and whether to install it with a listener.
-func (c *Commands) Filter() (program []unix.SockFilter, listen bool, err error) {
-	program, err = c.filter.Program(c.listens)
-	return program, c.listens, err
+func (c *Commands) Filter() (program []unix.SockFilter, listen bool) {
+	return c.filter.Program(c.listens), c.listens
 }
 
 // Nests reports whether commands may mount, which Landlock's file rules would forbid.

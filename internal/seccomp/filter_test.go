@@ -34,9 +34,8 @@ func emulate(t *testing.T, o Options, abis [2]*arch.Info, listener bool) func(id
 	t.Helper()
 	f, err := New(o)
 	testenv.Must(t, err)
-	f.abis = abis
-	program, err := f.Program(listener)
-	testenv.Must(t, err)
+	f.abis = [2]abi{ours[abis[0]], ours[abis[1]]}
+	program := f.Program(listener)
 	var instructions []bpf.Instruction
 	for _, i := range program {
 		instructions = append(instructions, bpf.RawInstruction{Op: i.Code, Jt: i.Jt, Jf: i.Jf, K: i.K}.Disassemble())
@@ -199,8 +198,7 @@ func TestListenerHoldsACallAndThereIsOnlyOne(t *testing.T) {
 	}
 	f, err := New(Options{Deny: []string{"getppid"}})
 	testenv.Must(t, err)
-	program, err := f.Program(true)
-	testenv.Must(t, err)
+	program := f.Program(true)
 	listeners, results := make(chan int, 1), make(chan error, 2)
 	var filtered func()
 	filtered = func() {
@@ -248,6 +246,6 @@ func TestListenerHoldsACallAndThereIsOnlyOne(t *testing.T) {
 func BenchmarkProgram(b *testing.B) {
 	for b.Loop() {
 		f, _ := New(Options{Exec: true})
-		_, _ = f.Program(true)
+		f.Program(true)
 	}
 }

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/elastic/go-seccomp-bpf/arch"
 	"golang.org/x/sys/unix"
 
 	"github.com/belay-sandbox/belay/internal/hint"
@@ -139,11 +138,3 @@ func spellings(name string) []string {
 }
 
 func hasWord(list, word string) bool { return slices.Contains(strings.Fields(list), word) }
-
-// Known reports whether any supported architecture has a call of this name, so that one policy serves them all.
-func Known(name string) bool {
-	return slices.ContainsFunc([]*arch.Info{arch.X86_64, arch.I386, arch.AARCH64, arch.ARM}, func(a *arch.Info) bool {
-		_, ok := a.SyscallNames[name]
-		return ok
-	})
-}
