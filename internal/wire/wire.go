@@ -1,15 +1,14 @@
 // Package wire sends messages, each with any descriptors, between belay's own processes over a unix stream
-// socket. Messages are gob, which keeps arguments and paths that are not UTF-8 exact. Both ends are trusted.
+// socket. Both ends are trusted, and must agree on a message's type, down to the order of its fields.
 package wire
 
 import (
-	"bytes"
 	"encoding/binary"
-	"encoding/gob"
 	"errors"
 	"fmt"
 	"io"
 	"os"
+	"reflect"
 	"sync"
 	"syscall"
 )
@@ -27,22 +26,12 @@ type Socket interface {
 
 // Conn is one end of a connection. Any goroutine may Send; one at a time may Receive.
 type Conn struct {
-	socket Socket
-
+	socket  Socket
 	sending sync.Mutex
-	out     bytes.Buffer
-	encoder *gob.Encoder
-
-	in      bytes.Buffer
-	decoder *gob.Decoder
 }
 
 // New takes over a connected socket.
-func New(socket Socket) *Conn {
-	c := &Conn{socket: socket}
-	c.encoder, c.decoder = gob.NewEncoder(&c.out), gob.NewDecoder(&c.in)
-	return c
-}
+func New(socket Socket) *Conn { return &Conn{socket: socket} }
 
 // FromFD takes over a connected socket's descriptor.
 func FromFD(fd int) (*Conn, error) {
@@ -58,15 +47,10 @@ func (c *Conn) Close() error { return c.socket.Close() }
 
 // Send writes msg and copies of fds. The caller keeps its own.
 func (c *Conn) Send(msg any, fds ...int) error {
+	frame := appendValue(make([]byte, 4, 128), reflect.ValueOf(msg))
+	binary.BigEndian.PutUint32(frame, uint32(len(frame)-4))
 	c.sending.Lock()
 	defer c.sending.Unlock()
-	c.out.Reset()
-	c.out.Write(make([]byte, 4))
-	if err := c.encoder.Encode(msg); err != nil {
-		return err
-	}
-	frame := c.out.Bytes()
-	binary.BigEndian.PutUint32(frame, uint32(len(frame)-4))
 	var rights []byte
 	if len(fds) > 0 {
 		rights = syscall.UnixRights(fds...)
@@ -87,7 +71,7 @@ func (c *Conn) Send(msg any, fds ...int) error {
 	return err
 }
 
-// Receive reads the next message into msg and returns its descriptors, which the caller must close. It
+// Receive reads the next message into what msg points to, and returns its descriptors, which the caller must close. It
 // returns io.EOF once the other end has closed.
 func (c *Conn) Receive(msg any) ([]int, error) {
 	var head [4]byte
@@ -100,10 +84,10 @@ func (c *Conn) Receive(msg any) ([]int, error) {
 		err = fmt.Errorf("a message of %d bytes is too long", size)
 	}
 	if err == nil {
-		_, err = io.CopyN(&c.in, c.socket, int64(size))
-	}
-	if err == nil {
-		err = c.decoder.Decode(msg)
+		body := make([]byte, size)
+		if _, err = io.ReadFull(c.socket, body); err == nil {
+			err = decode(body, reflect.ValueOf(msg).Elem())
+		}
 	}
 	if err != nil {
 		CloseAll(fds)
