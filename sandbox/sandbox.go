@@ -267,6 +267,9 @@ func (s *Sandbox) close() error {
 	if s.commands != nil {
 		s.commands.Close()
 	}
+	if s.jail != nil {
+		s.jail.Kill() // the kernel takes the namespaces apart while the rest is closed
+	}
 	if s.proxy != nil {
 		s.proxy.Close()
 	}

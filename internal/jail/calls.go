@@ -1,6 +1,7 @@
 package jail
 
 import (
+	"slices"
 	"syscall"
 	"time"
 )
@@ -44,17 +45,36 @@ const Everyone = -1
 
 // Signal signals a process that Spawn started, or with a negative pid its group, unless that process has ended.
 func (j *Jail) Signal(pid int, sig syscall.Signal) error {
-	_, err := j.call(request{Op: opSignal, N: [3]int64{int64(pid), int64(sig)}}, 0)
+	_, err := j.call(request{Op: opSignal, N: [2]int64{int64(pid), int64(sig)}}, 0)
 	return err
 }
 
-// Socket returns a close-on-exec socket in the sandbox's network namespace, where loopback is up.
+// Sockets returns close-on-exec sockets in the sandbox's network namespace, where loopback is up: one for each
+// domain, type and protocol, or in its place the negated errno.
+func (j *Jail) Sockets(kinds ...[3]int) ([]int, error) {
+	r := j.ask(request{Op: opSockets, Sockets: kinds})
+	made := len(slices.DeleteFunc(slices.Clone(r.Errnos), func(e syscall.Errno) bool { return e != 0 }))
+	if err := j.check(r, made); err != nil {
+		return nil, err
+	}
+	for i, errno := range r.Errnos {
+		if errno != 0 {
+			r.fds = slices.Insert(r.fds, i, -int(errno))
+		}
+	}
+	return r.fds, nil
+}
+
+// Socket is Sockets for one.
 func (j *Jail) Socket(domain, typ, proto int) (int, error) {
-	r, err := j.call(request{Op: opSocket, N: [3]int64{int64(domain), int64(typ), int64(proto)}}, 1)
+	fds, err := j.Sockets([3]int{domain, typ, proto})
 	if err != nil {
 		return -1, err
 	}
-	return r.fds[0], nil
+	if fds[0] < 0 {
+		return -1, syscall.Errno(-fds[0])
+	}
+	return fds[0], nil
 }
 
 // Terminal returns both ends of a new pseudo-terminal of the sandbox's own.
@@ -76,18 +96,18 @@ func (j *Jail) Resolve(path string) (string, error) {
 
 // WriteStderr writes to the standard error of the process with that pid inside. It may block as that write does.
 func (j *Jail) WriteStderr(pid int, text string) error {
-	_, err := j.call(request{Op: opWriteStderr, N: [3]int64{int64(pid)}, Text: text}, 0)
+	_, err := j.call(request{Op: opWriteStderr, N: [2]int64{int64(pid)}, Text: text}, 0)
 	return err
 }
 
 // Warm lists the folders beneath dir, nearest first, until it has seen that many entries or the time is up.
 func (j *Jail) Warm(dir string, entries int, budget time.Duration) error {
-	_, err := j.call(request{Op: opWarm, Text: dir, N: [3]int64{int64(entries), int64(budget)}}, 0)
+	_, err := j.call(request{Op: opWarm, Text: dir, N: [2]int64{int64(entries), int64(budget)}}, 0)
 	return err
 }
 
 // Touch sets the modification time of a file in the mount at root from inside, which wakes whoever watches it there.
 func (j *Jail) Touch(root, path string, mtime time.Time) error {
-	_, err := j.call(request{Op: opTouch, Text: root + path, N: [3]int64{mtime.UnixNano(), int64(len(root))}}, 0)
+	_, err := j.call(request{Op: opTouch, Text: root + path, N: [2]int64{mtime.UnixNano(), int64(len(root))}}, 0)
 	return err
 }

@@ -93,7 +93,13 @@ func identity(file string) string {
 
 // strangerNamespace returns a user namespace whose root is the host's nobody, or -1.
 func strangerNamespace() int {
-	pid, err := startSelf([]string{initName, idleArg}, &syscall.ProcAttr{Sys: &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWUSER}})
+	start := func(traced bool) (int, error) {
+		return startSelf([]string{initName, idleArg}, &syscall.ProcAttr{Sys: &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWUSER, Ptrace: traced}})
+	}
+	pid, err := start(true) // it then stops before Go's runtime has cost anything
+	if err != nil {
+		pid, err = start(false)
+	}
 	if err != nil {
 		return -1
 	}
@@ -111,7 +117,8 @@ func strangerNamespace() int {
 
 func reap(pid int) {
 	for {
-		if _, err := unix.Wait4(pid, nil, 0, nil); !errors.Is(err, unix.EINTR) {
+		var status unix.WaitStatus
+		if _, err := unix.Wait4(pid, &status, 0, nil); !errors.Is(err, unix.EINTR) && !status.Stopped() {
 			return
 		}
 	}

@@ -21,6 +21,8 @@ func explainClone(err error, shared bool) error {
 	errors.As(err, &errno)
 	fix := askDoctor
 	switch {
+	case os.Getenv("BELAY_SESSION") != "":
+		fix = "this is already inside a belay sandbox: run it outside"
 	case errno == syscall.EAGAIN:
 		fix = "there are too many processes: raise the limit with ulimit -u"
 	case errno == syscall.ENOENT:

@@ -25,6 +25,8 @@ type server struct {
 	conn     *wire.Conn
 	shared   bool
 	loopback error
+	tree     *tree
+	prepared error
 	children *children
 	spawner  chan job
 }
@@ -59,7 +61,7 @@ func serve(shared bool) error {
 	if err != nil {
 		return fmt.Errorf("belay needs Linux 5.15 or later: %w", err)
 	}
-	s := &server{conn: conn, shared: shared, spawner: make(chan job)}
+	s := &server{conn: conn, shared: shared, spawner: make(chan job, 2)}
 	s.children = newChildren(s)
 	if !shared {
 		ignoreSignals()
@@ -75,7 +77,17 @@ func serve(shared bool) error {
 			}
 			return nil
 		}
-		go s.handle(req, fds)
+		if req.ID%collectEvery == collectEvery-1 {
+			go func() { s.spawner <- job{request: request{Op: opCollect}} }()
+		}
+		switch req.Op {
+		case opPrepare:
+			s.spawner <- job{request: req} // first in line
+		case opSockets:
+			s.sockets(req)
+		default:
+			go s.handle(req, fds)
+		}
 	}
 }
 
@@ -91,9 +103,9 @@ func (s *server) handle(req request, fds []int) {
 	case opHalt:
 		s.children.halt()
 		r.Usage = reapedUsage()
-	case opSocket:
-		if err = s.loopback; err == nil {
-			r.fds, err = one(unix.Socket(int(req.N[0]), int(req.N[1])|unix.SOCK_CLOEXEC, int(req.N[2])))
+	case opAbortOnDeath:
+		if len(fds) > 0 {
+			go abortOnDeath(fds[0], fds[1:])
 		}
 	case opTerminal:
 		r.fds, err = openTerminal()
@@ -107,16 +119,16 @@ func (s *server) handle(req request, fds []int) {
 		err = touch(req.Text[:req.N[1]], req.Text[req.N[1]:], req.N[0])
 	}
 	s.answer(r, err)
-	if req.ID%collectEvery == 0 {
-		s.spawner <- job{request: req}
-	}
 }
 
-func one(fd int, err error) ([]int, error) {
-	if err != nil {
-		return nil, err
+func (s *server) sockets(req request) {
+	r := reply{ID: req.ID, Errnos: make([]syscall.Errno, len(req.Sockets))}
+	for i, kind := range req.Sockets {
+		if fd, err := unix.Socket(kind[0], kind[1]|unix.SOCK_CLOEXEC, kind[2]); !errors.As(err, &r.Errnos[i]) {
+			r.fds = append(r.fds, fd)
+		}
 	}
-	return []int{fd}, nil
+	s.answer(r, s.loopback)
 }
 
 // answer sends a reply and closes its descriptors.

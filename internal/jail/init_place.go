@@ -126,14 +126,13 @@ func (t *tree) symlink(to, name string) error {
 	return nil
 }
 
-func fileType(fd int) uint32 {
-	// DONT_SYNC: the type is known without asking a FUSE server, which may not be up yet.
-	var st unix.Statx_t
-	if unix.Statx(fd, "", unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW|unix.AT_STATX_DONT_SYNC, unix.STATX_TYPE, &st) != nil {
-		return 0
-	}
-	return uint32(st.Mode) & unix.S_IFMT
+// statx returns what is known of a file without asking a FUSE server, which may not be up yet.
+func statx(fd int) (st unix.Statx_t) {
+	_ = unix.Statx(fd, "", unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW|unix.AT_STATX_DONT_SYNC, unix.STATX_TYPE, &st) // then it has no type
+	return st
 }
+
+func fileType(fd int) uint32 { return uint32(statx(fd).Mode) & unix.S_IFMT }
 
 func isDir(fd int) bool { return fileType(fd) == unix.S_IFDIR }
 
@@ -187,19 +186,17 @@ func sized(size int64, options ...string) []string {
 	return options
 }
 
-// newFuse opens /dev/fuse here because the kernel wants it opened in the user namespace that mounts it. serve
-// closes it, so that the connection ends with the supervisor.
-func newFuse(serve func(fd int)) (int, error) {
-	fd, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return -1, explainFuse(err)
+// newFuse opens /dev/fuse here because the kernel wants it opened in the user namespace that mounts it. Init must
+// not keep the device, so that the connection ends with the supervisor.
+func newFuse() (mount, device int, err error) {
+	if device, err = unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC, 0); err != nil {
+		return -1, -1, explainFuse(err)
 	}
-	mount, err := newFS("fuse", plain, "source=belay", "subtype=belay", fmt.Sprintf("fd=%d", fd), "rootmode=40000",
+	mount, err = newFS("fuse", plain, "source=belay", "subtype=belay", fmt.Sprintf("fd=%d", device), "rootmode=40000",
 		fmt.Sprintf("user_id=%d", os.Geteuid()), fmt.Sprintf("group_id=%d", os.Getegid()), "max_read=1048576")
 	if err != nil {
-		unix.Close(fd)
-		return -1, hint.Errorf(askDoctor, "cannot mount the workspace with FUSE: %w", err)
+		unix.Close(device)
+		return -1, -1, hint.Errorf(askDoctor, "cannot mount the workspace with FUSE: %w", err)
 	}
-	serve(fd)
-	return mount, nil
+	return mount, device, nil
 }

@@ -30,6 +30,12 @@ func (s *server) runSpawner() {
 		var err error
 		r := reply{ID: j.ID}
 		switch {
+		case j.Op == opCollect:
+			runtime.GC()
+		case j.Op == opPrepare:
+			if s.prepared = s.loopback; s.prepared == nil {
+				s.tree, s.prepared = newTree()
+			}
 		case j.Op == opBuild:
 			r.fds, err = s.build(j.ID, j.Spec, j.fds)
 			built = err == nil
@@ -42,24 +48,27 @@ func (s *server) runSpawner() {
 			}
 		}
 		wire.CloseAll(j.fds)
-		if j.ID%collectEvery == 0 {
-			runtime.GC()
-		}
 	}
 }
 
 // build returns the descriptors of /proc, of the root and of any seccomp listener.
 func (s *server) build(id uint64, spec *Spec, fds []int) ([]int, error) {
-	if len(fds) < len(spec.Tasks) {
+	given := 0
+	for _, m := range spec.Mounts {
+		given = max(given, m.Tree)
+	}
+	if len(fds) != given+len(spec.Tasks) {
 		return nil, syscall.EMFILE
 	}
-	trees, tasks := fds[:len(fds)-len(spec.Tasks)], fds[len(fds)-len(spec.Tasks):]
+	trees, tasks := fds[:given:given], fds[given:]
 	if !s.shared {
-		if s.loopback != nil {
-			return nil, s.loopback
+		if s.prepared != nil {
+			return nil, s.prepared
 		}
-		serve := func(i, fd int) { s.answer(reply{ID: id, More: true, N: int64(i), fds: []int{fd}}, nil) }
-		if err := buildTree(spec, trees, serve); err != nil {
+		serve := func(i, fd int, connection uint32) {
+			s.answer(reply{ID: id, More: true, N: int64(i), Connection: connection, fds: []int{fd}}, nil)
+		}
+		if err := s.tree.build(spec.Mounts, trees, serve); err != nil {
 			return nil, err
 		}
 	}

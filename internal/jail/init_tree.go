@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path"
 	"slices"
 	"strconv"
 	"strings"
@@ -34,26 +35,39 @@ type tree struct {
 // scratchDir holds the files that are mounted over others. In the end it is hidden.
 const scratchDir = ".belay/scratch"
 
-// buildTree mounts spec and makes it the root. serve hands the descriptor of the i'th mount to the supervisor.
-func buildTree(spec *Spec, trees []int, serve func(i, fd int)) error {
+// newTree makes a root with what every sandbox has.
+func newTree() (*tree, error) {
 	t := &tree{}
 	if err := t.begin(); err != nil {
-		return hint.Errorf(privilegeHint(), "cannot mount in the sandbox: %w", err)
+		return nil, hint.Errorf(privilegeHint(), "cannot mount in the sandbox: %w", err)
 	}
+	return t, t.kernelFolders()
+}
+
+// build adds mounts and makes the tree the root. serve hands /dev/fuse to the supervisor, for the i'th mount.
+func (t *tree) build(mounts []Mount, trees []int, serve func(i, fd int, connection uint32)) error {
 	defer unix.Close(t.root)
-	if err := t.kernelFolders(); err != nil {
-		return err
+	for i, m := range mounts {
+		if m.Kind != Fuse {
+			continue
+		}
+		// Made first, so that its server starts while the rest is mounted.
+		mount, fd, err := newFuse()
+		if err != nil {
+			return err
+		}
+		defer unix.Close(mount)
+		serve(i, fd, statx(mount).Dev_minor)
+		trees = append(trees, mount)
+		mounts[i].Tree = len(trees)
 	}
-	order := make([]int, len(spec.Mounts))
-	for i := range order {
-		order[i] = i
-	}
-	slices.SortStableFunc(order, func(a, b int) int {
-		return cmp.Compare(strings.Count(spec.Mounts[a].Target, "/"), strings.Count(spec.Mounts[b].Target, "/"))
-	})
-	for _, i := range order {
-		m := spec.Mounts[i]
-		err := t.add(m, trees, func(fd int) { serve(i, fd) })
+	slices.SortStableFunc(mounts, func(a, b Mount) int { return strings.Count(a.Target, "/") - strings.Count(b.Target, "/") })
+	for _, m := range mounts {
+		given := -1
+		if m.Tree > 0 {
+			given = trees[m.Tree-1]
+		}
+		err := t.add(m, given)
 		if hint.Of(err) != "" {
 			return err
 		}
@@ -113,7 +127,7 @@ func (t *tree) kernelFolders() error {
 	}
 	// /dev is a folder of the root, which ends up read-only.
 	for _, name := range devices {
-		errs = append(errs, t.add(Mount{Kind: Device, Source: "/dev/" + name, Target: "/dev/" + name}, nil, nil))
+		errs = append(errs, t.add(Mount{Kind: Device, Source: "/dev/" + name, Target: "/dev/" + name}, -1))
 	}
 	errs = append(errs, t.mountNew("/dev/pts", "devpts", noSuid|unix.MOUNT_ATTR_NOEXEC, "ptmxmode=666", "mode=620"))
 	for name, to := range map[string]string{
@@ -127,8 +141,9 @@ func (t *tree) kernelFolders() error {
 	return nil
 }
 
-func (t *tree) add(m Mount, trees []int, serve func(fd int)) (err error) {
-	mount, attrs := -1, uint64(plain)
+// add mounts m. given is the descriptor that m.Tree names, or -1.
+func (t *tree) add(m Mount, given int) (err error) {
+	mount, attrs := given, uint64(plain)
 	switch m.Kind {
 	case Cover:
 		return t.cover(m.Target)
@@ -138,16 +153,11 @@ func (t *tree) add(m Mount, trees []int, serve func(fd int)) (err error) {
 		mount, err = newFS("tmpfs", plain, sized(m.Size, "mode=1777")...)
 	case Overlay:
 		mount, err = t.overlay(m)
-	case Fuse:
-		mount, err = newFuse(serve)
 	case File:
-		if m.Tree > 0 && m.Tree <= len(trees) {
-			if m.Data, err = unix.Mmap(trees[m.Tree-1], 0, int(m.Size), unix.PROT_READ, unix.MAP_SHARED|unix.MAP_POPULATE); err != nil {
-				return err
-			}
-			defer unix.Munmap(m.Data) //nolint:errcheck // it was just mapped
+		if path.Dir(m.Target) == "/.belay" && m.Source == "" {
+			return t.write(m.Target[1:], m, given, 0o644) // the root ends up read-only
 		}
-		mount, err = t.file(m.Data, 0o644)
+		mount, err = t.file(m, given, 0o644)
 		attrs = sealed
 	case Writable, Home:
 		mount, err = cloneTree(m.Source)
@@ -156,16 +166,16 @@ func (t *tree) add(m Mount, trees []int, serve func(fd int)) (err error) {
 		mount, err = cloneTree(m.Source)
 		attrs = noSuid | unix.MOUNT_ATTR_RDONLY
 	case ReadOnly, System:
-		if attrs = sealed; m.Tree > 0 && m.Tree <= len(trees) {
-			mount, err = unix.FcntlInt(uintptr(trees[m.Tree-1]), unix.F_DUPFD_CLOEXEC, 0)
-		} else {
+		if attrs = sealed; given < 0 {
 			mount, err = cloneTree(m.Source)
 		}
 	}
 	if err != nil {
 		return err
 	}
-	defer unix.Close(mount)
+	if mount != given {
+		defer unix.Close(mount)
+	}
 	if err := restrict(mount, attrs); err != nil {
 		return err
 	}
@@ -220,7 +230,7 @@ func (t *tree) cover(path string) error {
 	}
 	defer unix.Close(at)
 	if !isDir(at) {
-		mount, err := t.file(nil, 0)
+		mount, err := t.file(Mount{}, -1, 0)
 		if err != nil {
 			return err
 		}
@@ -244,18 +254,36 @@ func (t *tree) scratchName() string {
 	return scratchDir + "/" + strconv.Itoa(t.scratch)
 }
 
-// file returns a mount of a new file.
-func (t *tree) file(data []byte, mode uint32) (int, error) {
-	name := t.scratchName()
+// file returns a mount of a File.
+func (t *tree) file(m Mount, data int, mode uint32) (int, error) {
+	name := strings.TrimPrefix(m.Source, "/")
+	if name == "" {
+		name = t.scratchName()
+		if err := t.write(name, m, data, mode); err != nil {
+			return -1, err
+		}
+	}
+	return unix.OpenTree(t.root, name, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_SYMLINK_NOFOLLOW)
+}
+
+// write makes a file in the root, with the content of m, which may have come as a descriptor.
+func (t *tree) write(name string, m Mount, data int, mode uint32) error {
 	fd, err := unix.Openat(t.root, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, mode)
 	if err != nil {
-		return -1, err
+		return err
 	}
 	defer unix.Close(fd)
-	if n, err := unix.Write(fd, data); err != nil || n < len(data) {
-		return -1, cmp.Or[error](err, unix.ENOSPC)
+	n, want := 0, len(m.Data)
+	if data >= 0 {
+		want = int(m.Size)
+		n, err = unix.Sendfile(fd, data, new(int64), want)
+	} else if want > 0 {
+		n, err = unix.Write(fd, m.Data)
 	}
-	return unix.OpenTree(t.root, name, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	if n < want {
+		return cmp.Or[error](err, unix.ENOSPC)
+	}
+	return nil
 }
 
 func (t *tree) overlay(m Mount) (int, error) {

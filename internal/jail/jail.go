@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -64,8 +65,11 @@ func Start(o Options) (*Jail, error) {
 	go func() {
 		if j.cloneErr = j.cloneInit(o.Cgroup, pair[1]); j.cloneErr != nil {
 			_ = j.conn.Close()
-		} else if !j.shared && os.Geteuid() == 0 {
-			j.stranger = strangerNamespace()
+		} else if !j.shared {
+			_ = j.conn.Send(request{Op: opPrepare}) // it has no reply, and Build learns of a failure
+			if os.Geteuid() == 0 {
+				j.stranger = strangerNamespace()
+			}
 		}
 		unix.Close(pair[1])
 		close(j.cloned)
@@ -125,11 +129,16 @@ func (j *Jail) send(req request, fds []int, deliver func(reply)) {
 	}
 }
 
-// call makes a request that has one reply, with want descriptors.
-func (j *Jail) call(req request, want int) (reply, error) {
+// ask makes a request that has one reply.
+func (j *Jail) ask(req request) reply {
 	replies := make(chan reply, 1)
 	j.send(req, nil, func(r reply) { replies <- r })
-	r := <-replies
+	return <-replies
+}
+
+// call is ask for a reply that must be a success, with want descriptors.
+func (j *Jail) call(req request, want int) (reply, error) {
+	r := j.ask(req)
 	return r, j.check(r, want)
 }
 
@@ -161,11 +170,13 @@ func (j *Jail) Build(spec Spec) error {
 	defer wire.CloseAll(trees)
 	replies := make(chan reply, len(spec.Mounts)+1)
 	j.send(request{Op: opBuild, Spec: &spec}, append(trees, spec.Tasks...), func(r reply) { replies <- r })
+	var connections []uint32
 	r := <-replies
 	for ; r.More; r = <-replies {
 		if err := j.check(r, 1); err != nil {
 			return err
 		}
+		connections = append(connections, r.Connection)
 		if err := spec.Mounts[r.N].Serve(r.fds[0]); err != nil {
 			return err
 		}
@@ -181,24 +192,29 @@ func (j *Jail) Build(spec Spec) error {
 	if spec.Listen {
 		j.listener = r.fds[2]
 	}
+	if len(connections) > 0 {
+		time.AfterFunc(abortDelay, func() { j.armAbort(connections) })
+	}
 	return nil
 }
 
 // detachLargeFiles moves the data of large Files, such as a bundle of certificates, to descriptors. Within a
-// message it would be copied five times over, which takes milliseconds.
+// message it would be copied twice more, into memory that is slow to come by.
 func detachLargeFiles(mounts []Mount, trees []int) []int {
 	for i, m := range mounts {
-		if len(m.Data) < 16<<10 {
+		if len(m.Data) < 16<<10 || m.Source != "" {
 			continue
 		}
 		fd, err := unix.MemfdCreate("file", unix.MFD_CLOEXEC)
 		if err != nil {
 			continue // it goes the slow way
 		}
-		trees = append(trees, fd)
-		if n, _ := unix.Pwrite(fd, m.Data, 0); n == len(m.Data) {
-			mounts[i].Data, mounts[i].Size, mounts[i].Tree = nil, int64(n), len(trees)
+		if n, _ := unix.Pwrite(fd, m.Data, 0); n != len(m.Data) {
+			unix.Close(fd)
+			continue
 		}
+		trees = append(trees, fd)
+		mounts[i].Data, mounts[i].Size, mounts[i].Tree = nil, int64(len(m.Data)), len(trees)
 	}
 	return trees
 }
@@ -236,15 +252,20 @@ func (j *Jail) Usage() syscall.Rusage {
 // Halt kills every process but init and waits until they are gone. Nothing can be started afterwards.
 func (j *Jail) Halt() { _, _ = j.call(request{Op: opHalt}, 0) }
 
-// Close ends init, and with it the namespaces and mounts.
-func (j *Jail) Close() {
+// Kill has init begin to end, which takes the kernel a while. Every call fails from now on.
+func (j *Jail) Kill() {
 	<-j.cloned
-	// A descriptor into the tree would keep its mounts alive.
-	wire.CloseAll([]int{j.proc, j.root, j.stranger})
 	if j.pid > 0 && !j.shared { // otherwise init has processes to kill, and ends by itself
 		_ = unix.Kill(j.pid, unix.SIGKILL)
 	}
 	_ = j.conn.Close()
+}
+
+// Close ends init, and with it the namespaces and mounts.
+func (j *Jail) Close() {
+	j.Kill()
+	// A descriptor into the tree would keep its mounts alive.
+	wire.CloseAll([]int{j.proc, j.root, j.stranger})
 	<-j.done
 	if j.pid > 0 {
 		reap(j.pid)

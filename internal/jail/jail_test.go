@@ -15,6 +15,7 @@ import (
 
 func TestMain(m *testing.M) {
 	Init()
+	testenv.SkipAllInside()
 	os.Exit(m.Run())
 }
 

@@ -27,7 +27,7 @@ const (
 	Tmpfs                // an empty folder in memory, of at most Size bytes
 	Overlay              // Source, with changes kept in memory, up to Size bytes
 	Cover                // nothing: hides the file or folder at Target, if there is one
-	File                 // Data, read-only
+	File                 // Data, or else what the earlier File whose Target is Source holds; read-only
 	Symlink              // a link to Source
 	Fuse                 // the file system that Serve provides
 )
@@ -37,7 +37,7 @@ const (
 type Mount struct {
 	Kind     Kind
 	Target   string // absolute, inside
-	Source   string // absolute, on the host; a symlink on the way is an error
+	Source   string // absolute, and but for a File on the host; a symlink on the way is an error
 	Size     int64
 	Data     []byte
 	Optional bool // leave it out if Target is missing from a read-only folder
@@ -87,16 +87,19 @@ const initName = "belay-init"
 type op uint8
 
 const (
-	opBuild op = iota
+	opPrepare op = iota // what needs no Spec
+	opBuild
 	opSpawn
 	opSignal
 	opHalt
-	opSocket
+	opSockets
 	opTerminal
 	opResolve
 	opWriteStderr
 	opWarm
 	opTouch
+	opAbortOnDeath
+	opCollect // from init to itself
 )
 
 type request struct {
@@ -105,7 +108,8 @@ type request struct {
 	Spec    *Spec
 	Command *Command
 	Text    string
-	N       [3]int64
+	N       [2]int64
+	Sockets [][3]int
 }
 
 type reply struct {
@@ -114,6 +118,9 @@ type reply struct {
 	N     int64
 	Text  string
 	Usage *syscall.Rusage // of all the processes reaped so far
+
+	Connection uint32          // of a FUSE mount
+	Errnos     []syscall.Errno // one for each socket asked for
 
 	Error, Hint string
 	Errno       syscall.Errno
