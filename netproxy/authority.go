@@ -49,9 +49,15 @@ func certificateTemplate(name string) *x509.Certificate {
 }
 
 // serverConfig presents a certificate for host, whatever name the client asks for.
-func (a *authority) serverConfig(host policy.Host) *tls.Config {
+func (p *Proxy) serverConfig(host policy.Host) *tls.Config {
 	return &tls.Config{
-		GetCertificate:         func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return a.leaf(host) },
+		GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
+			ca, err := p.authority()
+			if err != nil {
+				return nil, err
+			}
+			return ca.leaf(host)
+		},
 		NextProtos:             []string{"h2", "http/1.1"},
 		MinVersion:             tls.VersionTLS12,
 		SessionTicketsDisabled: true,

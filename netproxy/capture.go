@@ -22,7 +22,7 @@ const loopbackIndex = 1 // in every network namespace
 // capture serves programs that ignore proxy variables. It routes everything to lo, where nftables redirects
 // TCP to one listener and rejects the rest. It only adds a way to reach the proxy: the sandbox is confined by
 // having no other interface, so no guarantee rests on these rules.
-func (p *Proxy) capture(inside SocketFunc) (ipv6 bool, err error) {
+func (p *Proxy) capture(inside opener) (ipv6 bool, err error) {
 	// The rules come first. With routes but no rules, a connection would wait for its timeout.
 	if err := p.installRules(inside); err != nil {
 		return false, err
@@ -45,12 +45,13 @@ func (p *Proxy) capture(inside SocketFunc) (ipv6 bool, err error) {
 	return start(self6, loopback6(capturePort)) == nil, nil
 }
 
-func (p *Proxy) installRules(inside SocketFunc) error {
+func (p *Proxy) installRules(inside opener) error {
 	socket, err := openNetlink(inside, unix.NETLINK_NETFILTER)
 	if err != nil {
 		return err
 	}
-	defer socket.Close()
+	// Some kernels make this close wait until the rules' transaction has been freed, which takes an RCU grace period.
+	defer p.serving.Go(func() { _ = socket.Close() })
 
 	// The library cannot be given a socket, and a Go program cannot enter another user's network namespace.
 	// Its dial hook hands over the finished batch.
@@ -122,8 +123,8 @@ func routeToSelf(self netip.Addr) []netlink.Message {
 	}
 }
 
-func openNetlink(socket SocketFunc, protocol int) (*os.File, error) {
-	fd, err := socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, protocol)
+func openNetlink(socket opener, protocol int) (*os.File, error) {
+	fd, err := socket(netlinkKind(protocol))
 	if err != nil {
 		return nil, err
 	}

@@ -92,7 +92,8 @@ func FuzzBundle(f *testing.F) {
 		bundle := encodePEM(certs...)
 		for i, want := range [][]byte{first, second} {
 			var block *pem.Block
-			if block, bundle = pem.Decode(bundle); block == nil || block.Type != "CERTIFICATE" || !bytes.Equal(block.Bytes, want) || !bytes.Equal(certs[i].der(), want) {
+			der, _ := certs[i].appendDER(nil)
+			if block, bundle = pem.Decode(bundle); block == nil || block.Type != "CERTIFICATE" || !bytes.Equal(block.Bytes, want) || !bytes.Equal(der, want) {
 				t.Fatalf("%q gave %v", text, block)
 			}
 		}

@@ -27,13 +27,13 @@ func credentialFor(hostPort string) string {
 	return fmt.Sprintf("\ncredentials: [{env: KEY, hosts: [%q]}]", hostPort)
 }
 
-func (w *world) standIn() string { return lookupEnv(w.proxy.Environ(nil), "KEY") }
+func (w *world) standIn() string { return lookupEnv(w.proxy.Environ(nil, "/certs"), "KEY") }
 
 func TestOnlyHostsThatNeedItAreInspected(t *testing.T) {
 	w := newWorld(t)
 	server := w.serveHTTPS("a.test", describe)
 	w.start(allowing(allow(server)) + credentialFor(server)) // whose variable is not set
-	if w.proxy.authority != nil || len(w.proxy.Files()) > 0 || w.standIn() != "" {
+	if w.proxy.authority != nil || len(w.trustFiles()) > 0 || w.standIn() != "" {
 		t.Error("there is nothing to inspect")
 	}
 	w.start(allowing(allow(server), allow(named("seen.test", server), "methods: [GET]")))
@@ -44,9 +44,10 @@ func TestOnlyHostsThatNeedItAreInspected(t *testing.T) {
 			t.Errorf("%s: the server's own certificate: %v", name, real)
 		}
 	}
-	for path, content := range w.proxy.Files() {
-		if key, _ := w.proxy.authority.key.Bytes(); bytes.Contains(content, key) || bytes.Contains(content, []byte("PRIVATE")) {
-			t.Errorf("%s holds a key", path)
+	ca, _ := w.proxy.authority()
+	for _, file := range w.trustFiles() {
+		if key, _ := ca.key.Bytes(); bytes.Contains(file.Data, key) || bytes.Contains(file.Data, []byte("PRIVATE")) {
+			t.Errorf("%s holds a key", file.Name)
 		}
 	}
 }
@@ -216,7 +217,7 @@ func TestCredentialGoesOnlyToItsHostOverTLS(t *testing.T) {
 		has(t, fetch(client, "GET", "https://"+other, "X-Api-Key", key, "Host", secure), "403 ")
 	}
 	w.proxy.Close()
-	if all := fmt.Sprint(w.events, w.proxy.Environ([]string{"KEY=" + realKey, "COPY=x" + realKey})); strings.Contains(all, realKey) {
+	if all := fmt.Sprint(w.events, w.proxy.Environ([]string{"KEY=" + realKey, "COPY=x" + realKey}, "/certs")); strings.Contains(all, realKey) {
 		t.Errorf("the key is in %s", all)
 	}
 }

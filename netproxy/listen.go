@@ -23,10 +23,6 @@ const (
 	capturePort    = 4 // unassigned, so no development server wants it
 )
 
-// SocketFunc is socket(2) in some network namespace. The caller must be capable in the user namespace that
-// owns it. It is called from many goroutines.
-type SocketFunc func(domain, typ, proto int) (fd int, err error)
-
 func loopback(port uint16) netip.AddrPort {
 	return netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), port)
 }
@@ -41,18 +37,25 @@ func freePort(port uint16, taken []uint16) uint16 {
 }
 
 // Start serves a sandbox that has a network namespace of its own, in which lo is up.
-func (p *Proxy) Start(inside SocketFunc) error {
-	if err := p.listenAsProxy(inside); err != nil {
+func (p *Proxy) Start(inside Namespace) error {
+	tcp4, tcp6 := inetKind(unix.AF_INET, unix.SOCK_STREAM), inetKind(unix.AF_INET6, unix.SOCK_STREAM)
+	ahead, err := inside.stock(tcp4, tcp4, tcp4, tcp4, tcp6, inetKind(unix.AF_INET, unix.SOCK_DGRAM),
+		netlinkKind(unix.NETLINK_NETFILTER), netlinkKind(unix.NETLINK_ROUTE))
+	if err != nil {
+		return fmt.Errorf("make the sandbox's sockets: %w", err)
+	}
+	defer ahead.close()
+	if err := p.listenAsProxy(ahead.socket); err != nil {
 		return err
 	}
-	ipv6, err := p.capture(inside)
+	ipv6, err := p.capture(ahead.socket)
 	if err != nil && p.gate.Policy().Network.Mode != policy.ModeNone {
 		p.gate.Notice(fmt.Sprintf("nftables is not available (%v): only programs that use HTTPS_PROXY can reach the network", err))
 	}
-	if err := p.serveDNS(inside, ipv6); err != nil {
+	if err := p.serveDNS(ahead.socket, ipv6); err != nil {
 		return fmt.Errorf("start the sandbox's resolver: %w", err)
 	}
-	return p.forwardPorts(inside)
+	return p.forwardPorts(inside.socket)
 }
 
 // StartShared serves a sandbox that uses the host's network, on random ports of the host's loopback. It
@@ -68,11 +71,11 @@ func (p *Proxy) StartShared() ([]uint16, error) {
 		// Other users of the machine can reach these ports, and must not be able to guess a stand-in.
 		p.credentials[i].standIn = standIn(c.real, randomSeed())
 	}
-	err := p.listenAsProxy(unix.Socket)
+	err := p.listenAsProxy(onHost)
 	return []uint16{p.httpPort, p.socksPort}, err
 }
 
-func (p *Proxy) listenAsProxy(open SocketFunc) error {
+func (p *Proxy) listenAsProxy(open opener) error {
 	http, err := p.listen(open, loopback(p.httpPort), (*client).serveProxy)
 	if err != nil {
 		return fmt.Errorf("start the HTTP proxy: %w", err)
@@ -85,7 +88,7 @@ func (p *Proxy) listenAsProxy(open SocketFunc) error {
 	return nil
 }
 
-func (p *Proxy) serveDNS(open SocketFunc, ipv6 bool) error {
+func (p *Proxy) serveDNS(open opener, ipv6 bool) error {
 	server := dnsguard.NewServer(dnsguard.Config{
 		Gate: p.gate, Resolver: p.resolver, Names: &p.names, IPv6: ipv6, Step: p.config.Step,
 	})
@@ -114,7 +117,7 @@ func (p *Proxy) serveDNS(open SocketFunc, ipv6 bool) error {
 }
 
 // listen serves each connection to addr in a goroutine of its own.
-func (p *Proxy) listen(open SocketFunc, addr netip.AddrPort, serve func(*client)) (*socket, error) {
+func (p *Proxy) listen(open opener, addr netip.AddrPort, serve func(*client)) (*socket, error) {
 	l, err := bind(open, unix.SOCK_STREAM, addr)
 	if err != nil {
 		return nil, err
@@ -147,12 +150,12 @@ func (p *Proxy) own(l io.Closer) {
 }
 
 // bind returns a socket bound to addr, and listening if it is a stream. Port 0 is any that is free.
-func bind(open SocketFunc, typ int, addr netip.AddrPort) (*socket, error) {
+func bind(open opener, typ int, addr netip.AddrPort) (*socket, error) {
 	var sockaddr unix.Sockaddr = &unix.SockaddrInet6{Addr: addr.Addr().As16(), Port: int(addr.Port())}
 	if addr.Addr().Is4() {
 		sockaddr = &unix.SockaddrInet4{Addr: addr.Addr().As4(), Port: int(addr.Port())}
 	}
-	fd, err := open(rawAddressOf(addr).family(), typ|socketFlags, 0)
+	fd, err := open(inetKind(rawAddressOf(addr).family(), typ))
 	if err != nil {
 		return nil, err
 	}

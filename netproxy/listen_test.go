@@ -18,6 +18,7 @@ import (
 // inOwnNetwork reports whether the test is in a network namespace of its own. If not, it has run it in one.
 func inOwnNetwork(t *testing.T) bool {
 	const marker = "BELAY_TEST_OWN_NETWORK"
+	testenv.SkipInside(t)
 	ip := testenv.Need(t, "ip")
 	if os.Getenv(marker) != "" {
 		testenv.Must(t, exec.Command(ip, "link", "set", "lo", "up").Run())
@@ -48,11 +49,16 @@ func TestWithoutKernelModulesTheProxyStillServes(t *testing.T) {
 	w.proxy, err = New(t.Context(), config)
 	testenv.Must(t, err)
 	defer w.proxy.Close()
-	testenv.Must(t, w.proxy.Start(func(domain, typ, proto int) (int, error) {
-		if domain == unix.AF_NETLINK && proto != unix.NETLINK_ROUTE {
-			return -1, unix.EPROTONOSUPPORT
+	testenv.Must(t, w.proxy.Start(func(kinds ...[3]int) (fds []int, err error) {
+		for _, k := range kinds {
+			fd := -int(unix.EPROTONOSUPPORT)
+			if k[0] != unix.AF_NETLINK || k[2] == unix.NETLINK_ROUTE {
+				fd, err = unix.Socket(k[0], k[1], k[2])
+				testenv.Must(t, err)
+			}
+			fds = append(fds, fd)
 		}
-		return unix.Socket(domain, typ, proto)
+		return fds, nil
 	}))
 	for _, scheme := range []string{"http", "socks5"} {
 		has(t, fetch(w.client(scheme, false), "GET", "http://"+server), "200 ")

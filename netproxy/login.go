@@ -17,7 +17,7 @@ const loginPollInterval = 250 * time.Millisecond
 // publishLogins holds each port on the host only while a program in the sandbox listens on it. An agent's
 // preset names the same port in every session: if the first one kept it, the browser would hand that
 // sandbox the login of any other, and the agent could not log in on the host either.
-func (p *Proxy) publishLogins(inside SocketFunc, ports []uint16) {
+func (p *Proxy) publishLogins(inside opener, ports []uint16) {
 	type login struct {
 		listeners []io.Closer
 		told      bool
@@ -43,7 +43,7 @@ func (p *Proxy) publishLogins(inside SocketFunc, ports []uint16) {
 				*l = login{}
 			} else if l.listeners == nil {
 				var err error
-				l.listeners, err = p.listenOnLocalhost(unix.Socket, port, func(c *client) { c.servePublished(inside, port, "network.login_ports") })
+				l.listeners, err = p.listenOnLocalhost(onHost, port, func(c *client) { c.servePublished(inside, port, "network.login_ports") })
 				if err != nil && !blind && !l.told && p.ctx.Err() == nil {
 					l.told = true
 					p.gate.Notice(fmt.Sprintf("a browser cannot reach port %d in this sandbox until it is free on the host (%v)", port, err))

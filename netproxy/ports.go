@@ -13,7 +13,7 @@ import (
 )
 
 // forwardPorts carries host_ports in, and publish and login_ports out.
-func (p *Proxy) forwardPorts(inside SocketFunc) error {
+func (p *Proxy) forwardPorts(inside opener) error {
 	network := p.gate.Policy().Network
 	for _, port := range slices.Compact(slices.Sorted(slices.Values(network.HostPorts))) {
 		if slices.Contains(network.Publish, port) {
@@ -27,7 +27,7 @@ func (p *Proxy) forwardPorts(inside SocketFunc) error {
 		if slices.Contains([]uint16{dnsPort, capturePort}, port) {
 			return hint.Errorf("publish another port", "network.publish: port %d is belay's own inside the sandbox", port)
 		}
-		if _, err := p.listenOnLocalhost(unix.Socket, port, func(c *client) { c.servePublished(inside, port, "network.publish") }); err != nil {
+		if _, err := p.listenOnLocalhost(onHost, port, func(c *client) { c.servePublished(inside, port, "network.publish") }); err != nil {
 			return hint.Errorf("stop what uses that port on the host, or publish another", "network.publish: %w", err)
 		}
 	}
@@ -41,7 +41,7 @@ func (p *Proxy) forwardPorts(inside SocketFunc) error {
 }
 
 // listenOnLocalhost listens on both loopback addresses, since programs differ in which one localhost means.
-func (p *Proxy) listenOnLocalhost(open SocketFunc, port uint16, serve func(*client)) ([]io.Closer, error) {
+func (p *Proxy) listenOnLocalhost(open opener, port uint16, serve func(*client)) ([]io.Closer, error) {
 	v4, err := p.listen(open, loopback(port), serve)
 	if err != nil {
 		return nil, err
@@ -73,7 +73,7 @@ func (c *client) serveHostPort(port uint16) {
 }
 
 // servePublished is the one case in which the client is on the host and the link leads into the sandbox.
-func (c *client) servePublished(inside SocketFunc, port uint16, rule string) {
+func (c *client) servePublished(inside opener, port uint16, rule string) {
 	conn, err := connect(c.ctx, inside, loopback(port))
 	if err != nil {
 		conn, err = connect(c.ctx, inside, loopback6(port))

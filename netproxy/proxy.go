@@ -33,8 +33,6 @@ type Config struct {
 	StateDir string
 	// Step returns the step that owns a "tcp" or "udp" socket in the sandbox, or 0. It may be nil.
 	Step func(network string, client, server netip.AddrPort) uint64
-	// CertDir is the folder in which the sandbox will find those of Files that have no usual place.
-	CertDir string
 }
 
 func (c Config) getenv(names ...string) string {
@@ -63,7 +61,7 @@ type Proxy struct {
 	names       dnsguard.Names
 	upstream    upstream
 	credentials []credential
-	authority   *authority // nil unless the policy had a host to inspect at the start
+	authority   func() (*authority, error) // made on first use; nil unless the policy had a host to inspect at the start
 	caFile      []root
 	roots       func() *x509.CertPool
 	llm         *llm.Proxy
@@ -85,8 +83,7 @@ type Proxy struct {
 	clients   map[*client]struct{}
 }
 
-// New reads the credentials and, if a host is to be inspected, makes the session's CA. Follow it with Start
-// or StartShared.
+// New reads the credentials. Follow it with Start or StartShared.
 func New(ctx context.Context, config Config) (*Proxy, error) {
 	if config.Step == nil {
 		config.Step = func(string, netip.AddrPort, netip.AddrPort) uint64 { return 0 }
@@ -114,9 +111,7 @@ func New(ctx context.Context, config Config) (*Proxy, error) {
 		return nil, err
 	}
 	if len(p.credentials) > 0 || len(pol.LLM.Hosts) > 0 || restrictsRequests(pol) {
-		if p.authority, err = newAuthority(); err != nil {
-			return nil, err
-		}
+		p.authority = sync.OnceValues(newAuthority)
 	}
 	p.llm = llm.New(llm.Config{Gate: p.gate, Secrets: p.Secrets(), StateDir: config.StateDir})
 	p.ctx, p.cancel = context.WithCancel(context.Background())
@@ -133,8 +128,9 @@ func (p *Proxy) Secrets() []string {
 	return secrets
 }
 
-// Environ returns env, the sandbox's environment, with the proxy, CA and stand-in variables in place.
-func (p *Proxy) Environ(env []string) []string {
+// Environ returns env, the sandbox's environment, with the proxy, CA and stand-in variables in place. The
+// sandbox finds the TrustFiles in dir.
+func (p *Proxy) Environ(env []string, dir string) []string {
 	set := map[string]string{"BELAY_SOCKS5": loopback(p.socksPort).String()}
 	for _, name := range []string{"HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"} {
 		// Not socks5://, even in ALL_PROXY: several clients fail on that.
@@ -148,7 +144,7 @@ func (p *Proxy) Environ(env []string) []string {
 	}
 	set["NO_PROXY"], set["no_proxy"] = direct, direct
 	if p.authority != nil {
-		maps.Copy(set, trustVariables(p.config.CertDir, env))
+		maps.Copy(set, trustVariables(dir, env))
 	}
 	for _, c := range p.credentials {
 		set[c.Env] = c.standIn

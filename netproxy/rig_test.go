@@ -103,7 +103,7 @@ func (w *world) config(text string, env ...string) Config {
 		},
 	})
 	return Config{
-		Gate: w.gate, Environ: append(env, "SSL_CERT_FILE="+w.caFile), CertDir: "/certs",
+		Gate: w.gate, Environ: append(env, "SSL_CERT_FILE="+w.caFile),
 		Step: func(string, netip.AddrPort, netip.AddrPort) uint64 { return 7 },
 	}
 }
@@ -208,10 +208,20 @@ func describe(w http.ResponseWriter, req *http.Request) {
 	fmt.Fprintf(w, "%s %s %s", req.Proto, req.Method, req.RequestURI)
 }
 
+func (w *world) trustFiles() []TrustFile {
+	files, err := w.proxy.TrustFiles()
+	testenv.Must(w.t, err)
+	return files
+}
+
 func (w *world) clientTLS(name string) *tls.Config {
 	roots := x509.NewCertPool()
 	roots.AddCert(w.ca.cert)
-	roots.AppendCertsFromPEM(w.proxy.Files()["/certs/"+addedFile])
+	for _, file := range w.trustFiles() {
+		if file.Name == addedFile {
+			roots.AppendCertsFromPEM(file.Data)
+		}
+	}
 	return &tls.Config{RootCAs: roots, ServerName: name}
 }
 

@@ -13,8 +13,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/belay-sandbox/belay/internal/control"
 	"github.com/belay-sandbox/belay/policy"
 )
@@ -215,13 +213,13 @@ func (r *route) close() {
 // dialFirst returns a connection to whichever address answers first, starting them in order.
 func dialFirst(ctx context.Context, addrs []netip.AddrPort) (*socket, error) {
 	if len(addrs) == 1 {
-		return connect(ctx, unix.Socket, addrs[0])
+		return connect(ctx, onHost, addrs[0])
 	}
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
 	conns, errs := make(chan *socket), make(chan error, len(addrs))
 	try := func(addr netip.AddrPort) {
-		conn, err := connect(ctx, unix.Socket, addr)
+		conn, err := connect(ctx, onHost, addr)
 		if err != nil {
 			errs <- err
 			return

@@ -114,20 +114,20 @@ func TestSOCKSReplySaysWhyAConnectionFailed(t *testing.T) {
 // A listener whose backlog is full drops handshakes, so this connect has to wait as one across a network does.
 func TestConnectWaitsForASlowHandshakeOrIsCancelled(t *testing.T) {
 	t.Parallel()
-	l, err := bind(unix.Socket, unix.SOCK_STREAM, loopback(0))
+	l, err := bind(onHost, unix.SOCK_STREAM, loopback(0))
 	testenv.Must(t, err)
 	defer l.Close()
 	testenv.Must(t, l.raw.Control(func(fd uintptr) { _ = unix.Listen(int(fd), 0) }))
-	first, err := connect(t.Context(), unix.Socket, l.local)
+	first, err := connect(t.Context(), onHost, l.local)
 	testenv.Must(t, err)
 	defer first.Close()
 	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
 	defer cancel()
-	if _, err := connect(ctx, unix.Socket, l.local); !errors.Is(err, context.DeadlineExceeded) {
+	if _, err := connect(ctx, onHost, l.local); !errors.Is(err, context.DeadlineExceeded) {
 		t.Errorf("with a full backlog: %v", err)
 	}
 	time.AfterFunc(100*time.Millisecond, func() { _, _ = l.accept() })
-	second, err := connect(t.Context(), unix.Socket, l.local)
+	second, err := connect(t.Context(), onHost, l.local)
 	testenv.Must(t, err)
 	testenv.Must(t, second.Close())
 }

@@ -16,7 +16,7 @@ func (c *client) serveHTTP(seen []byte, secure bool) {
 	s := &stream{Conn: c.conn, client: c, secure: secure, unread: seen, closed: make(chan struct{})}
 	var conn net.Conn = s
 	if secure {
-		conn = tls.Server(s, c.proxy.authority.serverConfig(c.route.target.host))
+		conn = tls.Server(s, c.proxy.serverConfig(c.route.target.host))
 	}
 	_ = c.conn.SetReadDeadline(time.Time{})
 	select {

@@ -70,9 +70,9 @@ func (s *socket) accept() (*socket, error) {
 }
 
 // connect dials addr, for as long as ctx and dialTimeout allow.
-func connect(ctx context.Context, open SocketFunc, addr netip.AddrPort) (*socket, error) {
+func connect(ctx context.Context, open opener, addr netip.AddrPort) (*socket, error) {
 	to := rawAddressOf(addr)
-	fd, err := open(to.family(), unix.SOCK_STREAM|socketFlags, 0)
+	fd, err := open(inetKind(to.family(), unix.SOCK_STREAM))
 	if err != nil {
 		return nil, fmt.Errorf("connect to %s: %w", addr, err)
 	}

@@ -2,34 +2,51 @@ package sandbox
 
 import (
 	"context"
-	"maps"
+	"errors"
+	"net/netip"
 	"os"
-	"path/filepath"
-	"slices"
+	"sync"
+	"syscall"
 
 	"github.com/belay-sandbox/belay/internal/jail"
 	"github.com/belay-sandbox/belay/internal/rootfs"
 	"github.com/belay-sandbox/belay/netproxy"
 )
 
-// planNetwork makes the proxy, and adds the certificates that it needs trusted inside.
-func (s *Sandbox) planNetwork(ctx context.Context, spec *jail.Spec, plan *rootfs.Plan) (err error) {
+// openNetwork makes the proxy. The certificates that it needs trusted inside are made in the background, until
+// plan is called to add them.
+func (s *Sandbox) openNetwork(ctx context.Context) (plan func(*jail.Spec, *rootfs.Plan) error, err error) {
 	s.proxy, err = netproxy.New(ctx, netproxy.Config{
 		Gate: s.gate, Environ: os.Environ(), Writable: s.writable, StateDir: s.workspace.Dir,
-		Step: s.commands.OfSocket, CertDir: plan.FileDir(),
+		Step: func(network string, client, server netip.AddrPort) uint64 {
+			return s.commands.OfSocket(network, client, server)
+		},
 	})
 	if err != nil {
-		return err
+		return nil, err
 	}
 	s.log.Conceal(s.proxy.Secrets()...) // a command line or a URL could hold one that a file gave away
-	files := s.proxy.Files()
-	for _, path := range slices.Sorted(maps.Keys(files)) {
-		if filepath.Dir(path) == plan.FileDir() {
-			if _, err := plan.File(filepath.Base(path), files[path]); err != nil {
-				return err
+	trustFiles := sync.OnceValues(s.proxy.TrustFiles)
+	go trustFiles() //nolint:errcheck // the call below gets the same result
+	return func(spec *jail.Spec, plan *rootfs.Plan) error {
+		files, err := trustFiles()
+		if err != nil {
+			return err
+		}
+		return s.planNetwork(spec, plan, files)
+	}, nil
+}
+
+func (s *Sandbox) planNetwork(spec *jail.Spec, plan *rootfs.Plan, files []netproxy.TrustFile) (err error) {
+	for _, file := range files {
+		inside, err := plan.File(file.Name, file.Data)
+		if err != nil {
+			return err
+		}
+		for _, path := range file.Replaces {
+			if s.config.Isolation != Minimal {
+				plan.Mounts = append(plan.Mounts, jail.Mount{Kind: jail.File, Source: inside, Target: path, Data: file.Data, Optional: true})
 			}
-		} else if s.config.Isolation != Minimal {
-			plan.Mounts = append(plan.Mounts, jail.Mount{Kind: jail.File, Target: path, Data: files[path], Optional: true})
 		}
 	}
 	if s.config.Isolation == Minimal {
@@ -43,5 +60,16 @@ func (s *Sandbox) startNetwork() error {
 	if s.config.Isolation == Minimal {
 		return nil
 	}
-	return s.proxy.Start(s.jail.Socket)
+	return s.proxy.Start(func(kinds ...[3]int) (fds []int, _ error) {
+		for _, k := range kinds {
+			fd, err := s.jail.Socket(k[0], k[1], k[2])
+			if err != nil {
+				errno := syscall.EPIPE
+				errors.As(err, &errno)
+				fd = -int(errno)
+			}
+			fds = append(fds, fd)
+		}
+		return fds, nil
+	})
 }

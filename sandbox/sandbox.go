@@ -204,6 +204,10 @@ func (s *Sandbox) loadFirstPolicy() (p *policy.Policy, err error) {
 // plan works out everything that init is to build, and the environment that goes with it.
 func (s *Sandbox) plan(ctx context.Context, p *policy.Policy) (jail.Spec, error) {
 	var spec jail.Spec
+	planNetwork, err := s.openNetwork(ctx)
+	if err != nil {
+		return spec, err
+	}
 	plan, err := s.planHost(p)
 	if err != nil {
 		return spec, err
@@ -211,11 +215,11 @@ func (s *Sandbox) plan(ctx context.Context, p *policy.Policy) (jail.Spec, error)
 	if err := s.planCommands(&spec); err != nil {
 		return spec, err
 	}
-	if err := s.planNetwork(ctx, &spec, plan); err != nil {
-		return spec, err
-	}
 	workspace, err := s.planWorkspace(p)
 	if err != nil {
+		return spec, err
+	}
+	if err := planNetwork(&spec, plan); err != nil {
 		return spec, err
 	}
 	if err := plan.Grant(p.Filesystem, s.closed(p), s.kept(p)); err != nil {
@@ -227,7 +231,7 @@ func (s *Sandbox) plan(ctx context.Context, p *policy.Policy) (jail.Spec, error)
 	}
 	spec.Mounts = slices.Concat(plan.Mounts, covers, workspace, s.commands.Mounts())
 	s.planLimits(&spec)
-	s.env = s.proxy.Environ(environment(p, plan.Env, s.id))
+	s.env = s.proxy.Environ(environment(p, plan.Env, s.id), plan.FileDir())
 	s.furnishHome(p)
 	return spec, nil
 }
