@@ -2,11 +2,9 @@ package sandbox
 
 import (
 	"context"
-	"errors"
 	"net/netip"
 	"os"
 	"sync"
-	"syscall"
 
 	"github.com/belay-sandbox/belay/internal/jail"
 	"github.com/belay-sandbox/belay/internal/rootfs"
@@ -45,7 +43,7 @@ func (s *Sandbox) planNetwork(spec *jail.Spec, plan *rootfs.Plan, files []netpro
 		}
 		for _, path := range file.Replaces {
 			if s.config.Isolation != Minimal {
-				plan.Mounts = append(plan.Mounts, jail.Mount{Kind: jail.File, Source: inside, Target: path, Data: file.Data, Optional: true})
+				plan.Mounts = append(plan.Mounts, jail.Mount{Kind: jail.File, Source: inside, Target: path, Optional: true})
 			}
 		}
 	}
@@ -60,16 +58,5 @@ func (s *Sandbox) startNetwork() error {
 	if s.config.Isolation == Minimal {
 		return nil
 	}
-	return s.proxy.Start(func(kinds ...[3]int) (fds []int, _ error) {
-		for _, k := range kinds {
-			fd, err := s.jail.Socket(k[0], k[1], k[2])
-			if err != nil {
-				errno := syscall.EPIPE
-				errors.As(err, &errno)
-				fd = -int(errno)
-			}
-			fds = append(fds, fd)
-		}
-		return fds, nil
-	})
+	return s.proxy.Start(s.jail.Sockets)
 }
