@@ -65,12 +65,12 @@ func (r *Recorder) settle(in *inode) {
 	if in == nil || in.pending == 0 {
 		return
 	}
-	rec := &Record{Op: After, Step: in.step, Ref: in.pending, State: in.last}
-	if in.summed == in.last.Size {
-		rec.State.Sum = in.sum
+	left := in.last
+	if in.summed == left.Size {
+		left.Sum = in.sum
 	}
+	r.noteAfter(in.step, in.pending, left)
 	in.pending = 0
-	_ = r.note(rec) // a missing After costs only the check for later changes
 }
 
 // A File is a handle that is open for writing. A nil File only makes the change.
@@ -126,12 +126,12 @@ func (r *Recorder) CreateFile(step uint64, at At, do func() (fd int, err error))
 		}
 		return r.Open(fd)
 	}
-	if err := r.begin(); err != nil {
+	if err := r.beginNew(step, at); err != nil {
 		return nil, err
 	}
 	defer r.end()
 	rec := &Record{Op: Create, Step: step, Path: at.Path}
-	if err := r.commitNew(rec, at, create); err != nil {
+	if err := r.commit(create, rec); err != nil {
 		return nil, err
 	}
 	st, err := Stat(fd, "")
@@ -274,18 +274,18 @@ func hasOtherNames(fd int) bool {
 }
 
 func (f *File) announce(rec *Record) error {
-	if err := f.r.note(rec); err != nil {
-		return refusal(err)
+	err := f.r.note(rec)
+	if err == nil {
+		f.in.pending = rec.Seq
 	}
-	f.in.pending = rec.Seq
-	return nil
+	return err
 }
 
 // save keeps the file's content for the step of rec, which is about to change some or all of it.
 func (f *File) save(rec *Record, all bool) error {
 	r, in := f.r, f.in
 	r.settle(in)
-	if err := r.number(rec); err != nil {
+	if err := r.log.number(rec); err != nil {
 		return refusal(err)
 	}
 	// Two steps that take turns at one log would otherwise copy it at every line.
@@ -298,21 +298,16 @@ func (f *File) save(rec *Record, all bool) error {
 	if err != nil {
 		return err
 	}
-	if keep {
-		rec.Saved = Whole
-		if byRanges {
-			rec.Saved = Ranges
-		} else if err := r.copyFile(rec, f.fd); err != nil {
-			return err
-		}
-	}
 	if byRanges {
-		if err := r.startRanges(rec, f.fd); err != nil {
-			return err
-		}
+		err = r.startRanges(rec, f.fd)
+	} else if keep {
+		err = r.copyFile(rec, f.fd)
 	}
-	if err := r.dropOnError(rec, f.announce(rec)); err != nil {
+	if err != nil {
 		return err
+	}
+	if err := f.announce(rec); err != nil {
+		return r.dropOnError(rec, err)
 	}
 	in.log, in.step, in.last, in.made, in.summed = r.log, rec.Step, rec.State, false, -1
 	in.copied += need
@@ -342,11 +337,11 @@ func (f *File) saveRanges(off, end int64) error {
 		if _, err := r.reserve(nil, length); err != nil {
 			return err
 		}
-		if err := r.retry(func() error { return r.copyRange(of, f.fd, start, length) }); err != nil {
-			return refusal(err)
+		if err := r.copyRange(of, f.fd, start, length); err != nil {
+			return err
 		}
 		if err := r.note(&Record{Op: Range, Step: of.Step, Ref: of.Seq, To: fmt.Sprintf("%d+%d", start, length)}); err != nil {
-			return refusal(err)
+			return err
 		}
 		for ; first < next; first++ {
 			in.chunks[first] = true
@@ -389,7 +384,7 @@ func (r *Recorder) SetAttr(step uint64, fd int, path string, do func() error) er
 		in.last = after
 	}
 	if rec.Seq != 0 {
-		_ = r.note(&Record{Op: After, Step: step, Ref: rec.Seq, State: after})
+		r.noteAfter(step, rec.Seq, after)
 	}
 	return nil
 }

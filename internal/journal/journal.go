@@ -8,14 +8,11 @@ package journal
 
 import (
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
-	"runtime/debug"
 	"sync"
 	"sync/atomic"
 	"time"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -63,7 +60,7 @@ func (j *Journal) Close() error {
 	}
 	j.room.Lock()
 	defer j.room.Unlock()
-	return j.counters.Swap(nil).close()
+	return unmap(j.counters.Swap(nil))
 }
 
 // shared maps the workspace's counters, at the session's first change.
@@ -78,13 +75,13 @@ func (j *Journal) shared() (*counters, error) {
 			return nil, err
 		}
 	}
-	c, err := j.openCounters()
-	if err != nil {
+	// What a killed session left in doubt is judged by the files, so before this one changes them.
+	if err := j.recover(); err != nil {
 		return nil, err
 	}
-	_ = j.recover() // Load tries again
+	c, err := j.openCounters()
 	j.counters.Store(c)
-	return c, nil
+	return c, err
 }
 
 // A SaveError says that a change was refused because the earlier state could
@@ -99,11 +96,11 @@ func (e *SaveError) Error() string { return "cannot save it for undo: " + e.caus
 
 func isFull(err error) bool { return errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) }
 
+// refusal turns a failure to save into a *SaveError, and nil into nil.
 func refusal(err error) error {
-	var already *SaveError
-	switch {
-	case errors.As(err, &already):
-		return already
+	switch _, already := errors.AsType[*SaveError](err); {
+	case already || err == nil:
+		return err
 	case isFull(err):
 		return &SaveError{unix.ENOSPC, "outside the sandbox, free some disk space or run `belay trash purge`", errors.New("the disk is full")}
 	}
@@ -136,73 +133,4 @@ func lock(ws *state.Workspace, how int) (unlock func(), err error) {
 	}
 	// A child that is between fork and exec shares the descriptor, and would keep the lock past Close.
 	return func() { _ = errors.Join(state.Flock(dir, unix.LOCK_UN), dir.Close()) }, nil
-}
-
-// counters is a file that every session on the workspace maps, so that a
-// sequence number costs no system call. All of it can be derived again.
-type counters struct {
-	version int64
-	seq     int64
-	usage   int64 // bytes; only ever an overestimate, corrected before it is acted on
-	purges  int64 // a change tells running sessions that their logs are gone
-	boot    [40]byte
-}
-
-const countersSize = int(unsafe.Sizeof(counters{}))
-
-func (s store) openCounters() (*counters, error) {
-	f, err := os.OpenFile(s.path("counters"), os.O_RDWR|os.O_CREATE, 0o600)
-	if err != nil {
-		return nil, err
-	}
-	defer f.Close()
-	if err := state.Flock(f, unix.LOCK_EX); err != nil {
-		return nil, err
-	}
-	// The mapping would keep the lock alive after the close.
-	defer func() { _ = state.Flock(f, unix.LOCK_UN) }()
-
-	var c counters
-	stored := unsafe.Slice((*byte)(unsafe.Pointer(&c)), countersSize)
-	n, _ := f.ReadAt(stored, 0)
-	id, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	if err != nil {
-		return nil, err
-	}
-	var boot [40]byte
-	copy(boot[:], id)
-	// After a power cut the file may be older than the logs.
-	if n < countersSize || c.version != 1 || c.boot != boot {
-		c.version, c.boot, c.seq = 1, boot, max(c.seq, s.lastSeq())
-		if n < countersSize {
-			c.usage = s.measure()
-		}
-		if _, err := f.WriteAt(stored, 0); err != nil {
-			return nil, err
-		}
-	}
-	p, err := unix.MmapPtr(int(f.Fd()), 0, nil, uintptr(countersSize), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
-	if err != nil {
-		return nil, fmt.Errorf("map %s: %w", f.Name(), err)
-	}
-	return (*counters)(p), nil
-}
-
-func (c *counters) close() error {
-	if c == nil {
-		return nil
-	}
-	return unix.MunmapPtr(unsafe.Pointer(c), uintptr(countersSize))
-}
-
-// add adds to one of the counters. On a full copy-on-write filesystem, storing
-// to a mapped page raises SIGBUS.
-func add(counter *int64, delta int64) (n int64, err error) {
-	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
-	defer func() {
-		if recover() != nil {
-			err = unix.ENOSPC
-		}
-	}()
-	return atomic.AddInt64(counter, delta), nil
 }

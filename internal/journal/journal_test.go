@@ -145,10 +145,19 @@ func TestChangeThatAKillPreventedIsForgotten(t *testing.T) {
 		if len(f.load().Records) != 1 {
 			t.Fatal("a running log was recovered")
 		}
-		f.must(f.log.marker.Close()) // as the kernel does at a kill
+		f.log.marker.release() // as the kernel does at a kill
 		if got := len(f.load().Records) == 1; got != made || len(names(f.j.path("running"))) > 0 {
 			t.Errorf("made: %v, but recorded: %v", made, got)
 		}
+	}
+}
+
+func TestChangeThatWasReversedBeforeAKillIsRemembered(t *testing.T) {
+	f := newFixture(t, map[string]string{"a": "a"})
+	f.must(errors.Join(f.Rename(1, f.at("a"), f.at("b"), 0), unix.Renameat(f.dir, "b", f.dir, "a")))
+	f.log.marker.release()
+	if records := f.load().Records; records[len(records)-1].Op != Rename || len(names(f.j.path("running"))) > 0 {
+		t.Error(records)
 	}
 }
 
@@ -279,8 +288,8 @@ func FuzzRecordRoundTrip(f *testing.F) {
 		line := want.appendLine(nil)
 		line = line[:len(line)-1]
 		var got Record
-		if err := got.parse(line, string(line)); (err == nil) != staysInside(path) || err == nil && got != want || slices.Contains(line, '\n') {
-			t.Fatalf("%q: %+v, %v", line, got, err)
+		if ok := got.parse(string(line)); ok != staysInside(path) || ok && got != want || slices.Contains(line, '\n') {
+			t.Fatalf("%q: %+v, %v", line, got, ok)
 		}
 	})
 }

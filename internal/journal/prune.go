@@ -8,7 +8,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -23,18 +22,28 @@ const protected = 24 * time.Hour
 // Prune drops the logs that are older than keep, with their copies. It may be
 // interrupted at any point, so nobody has to wait for it.
 func (j *Journal) Prune() error {
-	if j.cfg.Keep == 0 {
+	// Every run comes here, so as a rule only the first log is looked at. All others began after it did.
+	if first := j.firstLog(); j.cfg.Keep == 0 || first == nil || time.Since(first.Modified)+2*logAge < j.cfg.Keep {
 		return nil
 	}
 	expired := func(l *Log) bool {
 		age := time.Since(l.Modified)
-		return age > j.cfg.Keep && (age > 2*logAge || !isRunning(j.path("running", l.name)))
+		return age > j.cfg.Keep && (age > 2*logAge || !j.isRunning(l))
 	}
 	if !slices.ContainsFunc(j.logs(), expired) {
 		return nil
 	}
 	_, err := j.dropAll(expired)
 	return err
+}
+
+func (s store) firstLog() *Log {
+	for _, file := range slices.Sorted(slices.Values(names(s.path()))) {
+		if l := s.describe(file); l != nil {
+			return l
+		}
+	}
+	return nil
 }
 
 // Purge drops the logs that were last written more than olderThan ago, with
@@ -45,7 +54,7 @@ func Purge(ws *state.Workspace, olderThan time.Duration) (int64, error) {
 	// Running sessions move on to new logs, and save each file anew.
 	if c, err := s.openCounters(); err == nil {
 		_, _ = add(&c.purges, 1)
-		_ = c.close()
+		_ = unmap(c)
 	}
 	return s.dropAll(func(l *Log) bool {
 		return l.Number <= uint64(newest) && (olderThan == 0 || l.Modified.Before(before))
@@ -119,13 +128,13 @@ func (s store) measure() (size int64) {
 }
 
 // Exists reports whether a workspace has any history.
-func Exists(ws *state.Workspace) bool { return len(store{ws}.logs()) > 0 }
+func Exists(ws *state.Workspace) bool { return store{ws}.firstLog() != nil }
 
 // Usage returns the bytes that a workspace's journal and trash hold.
 func Usage(ws *state.Workspace) int64 { return store{ws}.measure() }
 
 func (j *Journal) fits(size int64) bool {
-	return j.cfg.MaxSize == 0 || size == 0 || atomic.LoadInt64(&j.counters.Load().usage)+size <= j.cfg.MaxSize
+	return j.cfg.MaxSize == 0 || size == 0 || j.counters.Load().usage.Load()+size <= j.cfg.MaxSize
 }
 
 // reserve makes room in the trash for size bytes of the file that rec describes.
@@ -149,7 +158,7 @@ func (j *Journal) large() int64 { return min(256<<10, j.cfg.MaxSize/64) }
 func (j *Journal) makeRoom(rec *Record, size int64) (keep bool, err error) {
 	j.room.Lock()
 	defer j.room.Unlock()
-	limit, usage := j.cfg.MaxSize, &j.counters.Load().usage
+	limit, c := j.cfg.MaxSize, j.counters.Load()
 	full := &SaveError{
 		unix.ENOSPC, "outside the sandbox, run `belay trash purge`, or raise filesystem.soft_delete.max_size",
 		fmt.Errorf("the trash would exceed its max_size of %s", text.Bytes(limit)),
@@ -158,10 +167,10 @@ func (j *Journal) makeRoom(rec *Record, size int64) (keep bool, err error) {
 		return true, nil
 	}
 	// A refused `rm -r` asks again for every file.
-	if size < j.large() && time.Since(j.jammed) < 2*time.Second && j.jamPurges == atomic.LoadInt64(&j.counters.Load().purges) {
+	if size < j.large() && time.Since(j.jammed) < 2*time.Second && j.jamPurges == c.purges.Load() {
 		return false, full
 	}
-	counted := atomic.LoadInt64(usage)
+	counted := c.usage.Load()
 	used, freed := j.measure(), int64(0)
 	var made map[ID]State
 	if size > limit {
@@ -170,7 +179,7 @@ func (j *Journal) makeRoom(rec *Record, size int64) (keep bool, err error) {
 		// A tenth more than is needed, so that the next change does not prune again.
 		freed, made = j.free(used + size - limit + limit/10)
 	}
-	_, _ = add(usage, used-freed-counted)
+	_, _ = add(&c.usage, used-freed-counted)
 	if used-freed+size <= limit {
 		return true, nil
 	}
@@ -179,7 +188,7 @@ func (j *Journal) makeRoom(rec *Record, size int64) (keep bool, err error) {
 			return false, nil
 		}
 	}
-	j.jammed, j.jamPurges = time.Now(), atomic.LoadInt64(&j.counters.Load().purges)
+	j.jammed, j.jamPurges = time.Now(), c.purges.Load()
 	return false, full
 }
 

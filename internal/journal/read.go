@@ -1,7 +1,6 @@
 package journal
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -12,13 +11,11 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/belay-sandbox/belay/internal/hint"
 	"github.com/belay-sandbox/belay/internal/state"
 	"github.com/belay-sandbox/belay/internal/text"
 )
@@ -66,11 +63,8 @@ func (s store) listLogs() ([]*Log, error) {
 	}
 	var logs []*Log
 	for _, file := range files {
-		if name, ok := strings.CutSuffix(file, ".log"); ok {
-			if l := s.describe(name); l != nil {
-				l.Trash = folders[name]
-				logs = append(logs, l)
-			}
+		if l := s.describe(file); l != nil {
+			l.Trash, logs = folders[l.name], append(logs, l)
 		}
 	}
 	slices.SortFunc(logs, func(a, b *Log) int { return cmp.Compare(a.Number, b.Number) })
@@ -78,11 +72,16 @@ func (s store) listLogs() ([]*Log, error) {
 }
 
 // describe learns what it can from a log's name, which no damage to its lines can affect.
-func (s store) describe(name string) *Log {
+// It returns nil for any other file.
+func (s store) describe(file string) *Log {
+	name, isLog := strings.CutSuffix(file, ".log")
 	parts := strings.SplitN(name, ".", 3)
 	number, err := strconv.ParseUint(parts[0], 10, 64)
-	info, statErr := os.Stat(s.logPath(name))
-	if len(parts) != 3 || err != nil || statErr != nil {
+	if !isLog || len(parts) != 3 || err != nil {
+		return nil
+	}
+	info, err := os.Stat(s.path(file))
+	if err != nil {
 		return nil
 	}
 	l := &Log{Number: number, Session: parts[2], Root: s.ws.Root, Modified: info.ModTime(), name: name, size: info.Size()}
@@ -107,52 +106,52 @@ func Load(ws *state.Workspace) (*History, error) {
 	h := &History{Logs: logs}
 
 	// Listing the trash takes about as long as parsing, so the two overlap.
-	var listing sync.WaitGroup
-	var inTrash []uint64
-	var listErr error
-	listing.Go(func() {
-		for _, l := range h.Logs {
-			copies, err := list(l.Trash)
-			listErr = cmp.Or(listErr, err)
-			for _, name := range copies {
-				number, _, _ := strings.Cut(name, "-")
-				if seq, err := strconv.ParseUint(number, 10, 64); err == nil {
-					inTrash = append(inTrash, seq)
-				}
-			}
-		}
-		slices.Sort(inTrash)
-	})
-	defer listing.Wait()
-	for _, l := range h.Logs {
-		if err := h.read(s.logPath(l.name), l); err != nil {
+	var copies []uint64
+	listed := make(chan error, 1)
+	go func() {
+		var err error
+		copies, err = listCopies(logs)
+		listed <- err
+	}()
+	for _, l := range logs {
+		if err := h.read(s, l); err != nil {
 			return nil, err
 		}
 	}
-	slices.SortStableFunc(h.Records, func(a, b *Record) int { return cmp.Compare(a.Seq, b.Seq) })
-	void := map[uint64]bool{}
-	for _, rec := range h.Records {
-		if rec.Op == Void {
-			void[rec.Ref] = true
-		}
-	}
-	h.Records = slices.DeleteFunc(h.Records, func(rec *Record) bool {
-		return rec.Op == Void || rec.Op == End || void[rec.Seq] || rec.Op == Replace && void[rec.Ref]
-	})
-	if listing.Wait(); listErr != nil {
-		return nil, listErr
+	slices.SortFunc(h.Records, func(a, b *Record) int { return cmp.Compare(a.Seq, b.Seq) })
+	if err := <-listed; err != nil {
+		return nil, err
 	}
 	for _, rec := range h.Records {
-		for len(inTrash) > 0 && inTrash[0] < rec.Seq {
-			inTrash = inTrash[1:]
+		for len(copies) > 0 && copies[0] < rec.Seq {
+			copies = copies[1:]
 		}
-		rec.InTrash = rec.Saved != Nothing && len(inTrash) > 0 && inTrash[0] == rec.Seq
+		rec.InTrash = rec.Saved != Nothing && len(copies) > 0 && copies[0] == rec.Seq
 	}
 	return h, nil
 }
 
-func (h *History) read(file string, l *Log) error {
-	f, err := os.Open(file)
+// listCopies returns the numbers of the records whose copies are in the trash, in order.
+func listCopies(logs []*Log) (copies []uint64, err error) {
+	for _, l := range logs {
+		names, err := list(l.Trash)
+		if err != nil {
+			return nil, err
+		}
+		for _, name := range names {
+			number, _, _ := strings.Cut(name, "-")
+			if seq, err := strconv.ParseUint(number, 10, 64); err == nil {
+				copies = append(copies, seq)
+			}
+		}
+	}
+	slices.Sort(copies)
+	return copies, nil
+}
+
+// read adds the records of one log.
+func (h *History) read(s store, l *Log) error {
+	f, err := os.Open(s.logPath(l.name))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil // pruned just now
 	}
@@ -161,37 +160,33 @@ func (h *History) read(file string, l *Log) error {
 	}
 	defer f.Close()
 	data := large[byte](int(l.size))
-	n, err := io.ReadFull(f, data)
-	if data = data[:n]; err != nil && !errors.Is(err, io.ErrUnexpectedEOF) && !errors.Is(err, io.EOF) {
+	n, err := f.ReadAt(data, 0)
+	if err != nil && !errors.Is(err, io.EOF) {
 		return err
 	}
-	// The records' strings share data, which nothing changes.
-	all := unsafe.String(unsafe.SliceData(data), len(data))
-	records := large[Record](bytes.Count(data, []byte{'\n'}) + 1)
-	h.Records = slices.Grow(h.Records, len(records))
-	offset, number := 0, 0
+	all := unsafe.String(unsafe.SliceData(data), n) // the records' strings share data, which nothing changes
+	if err := checkFormat(f.Name(), all); err != nil {
+		return err
+	}
+	records := large[Record](strings.Count(all, "\n") + 1)
+	kept, void, number := make([]*Record, 0, len(records)), map[uint64]bool{}, 0
 	for whole := range strings.Lines(all) {
-		line := strings.TrimSuffix(whole, "\n")
-		raw, rec := data[offset:offset+len(line)], &records[number]
-		offset, number = offset+len(whole), number+1
-		switch {
+		line, ended := strings.CutSuffix(whole, "\n")
+		rec := &records[number]
+		switch number++; {
 		case line == header || line == "":
-		case number == 1 && isOtherFormat(line):
-			return hint.Errorf("use the belay that wrote it, or a newer one", "%s has format %s, which this belay cannot read", text.Safe(file), line[len(headerPrefix):])
-		case rec.parse(raw, line) == nil:
-			rec.Log = l
-			h.Records = append(h.Records, rec)
-		case line != whole || !isRunning(filepath.Join(filepath.Dir(file), "running", l.name)):
-			h.Damage = append(h.Damage, fmt.Sprintf("%s:%d: damaged line skipped; the change on it cannot be undone", text.Safe(file), number))
+		case !rec.parse(line):
+			if ended || !s.isRunning(l) {
+				h.Damage = append(h.Damage, fmt.Sprintf("%s:%d: damaged line skipped; the change on it cannot be undone", text.Safe(f.Name()), number))
+			}
+		case rec.Op == Void:
+			void[rec.Ref] = true
+		case rec.Op != End:
+			rec.Log, kept = l, append(kept, rec)
 		}
 	}
+	h.Records = append(h.Records, slices.DeleteFunc(kept, func(rec *Record) bool { return void[rec.Seq] || rec.Op == Replace && void[rec.Ref] })...)
 	return nil
-}
-
-// isOtherFormat reports whether line is the header of a log in a format that is not this one.
-func isOtherFormat(line string) bool {
-	version, isHeader := strings.CutPrefix(line, headerPrefix)
-	return isHeader && line != header && version != "" && strings.Trim(version, "0123456789") == ""
 }
 
 // large makes a slice, on huge pages if it can. Page faults are otherwise a quarter of the time to load a long log.

@@ -1,13 +1,16 @@
 package journal
 
 import (
-	"errors"
 	"hash/crc32"
 	"path"
 	"strconv"
 	"strings"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/belay-sandbox/belay/internal/hint"
+	"github.com/belay-sandbox/belay/internal/text"
 )
 
 // header is the first line of every log. docs/undo.md describes what follows it.
@@ -15,6 +18,15 @@ const (
 	headerPrefix = "belay journal "
 	header       = headerPrefix + "1"
 )
+
+// checkFormat fails if a log starts with the header of another format.
+func checkFormat(file, start string) error {
+	first, _, _ := strings.Cut(start, "\n")
+	if version, isHeader := strings.CutPrefix(first, headerPrefix); isHeader && first != header && version != "" && strings.Trim(version, "0123456789") == "" {
+		return hint.Errorf("use the belay that wrote it, or a newer one", "%s has format %s, which this belay cannot read", text.Safe(file), version)
+	}
+	return nil
+}
 
 // An Op says what a record announces. Its State is the one before the change,
 // except in After.
@@ -81,30 +93,6 @@ func (s *State) IsRegular() bool { return s.Type() == unix.S_IFREG }
 // SameContent reports whether size and time say that nothing was written between s and t.
 func (s *State) SameContent(t *State) bool { return s.Size == t.Size && s.Mtime == t.Mtime }
 
-// Stat describes name in dir without following it, or dir itself if name is empty.
-func Stat(dir int, name string) (State, error) {
-	var x unix.Statx_t
-	err := unix.Statx(dir, name, unix.AT_SYMLINK_NOFOLLOW|unix.AT_EMPTY_PATH, unix.STATX_BASIC_STATS|unix.STATX_BTIME, &x)
-	if err != nil {
-		return State{}, err
-	}
-	nanos := func(t unix.StatxTimestamp) int64 { return t.Sec*1e9 + int64(t.Nsec) }
-	s := State{
-		ID:   ID{x.Ino, nanos(x.Btime)},
-		Size: int64(x.Size), Mtime: nanos(x.Mtime), Ctime: nanos(x.Ctime),
-		Mode: uint32(x.Mode), Links: x.Nlink, UID: x.Uid, GID: x.Gid,
-	}
-	if s.Type() == unix.S_IFLNK {
-		buf := make([]byte, unix.PathMax)
-		n, err := unix.Readlinkat(dir, name, buf)
-		if err != nil {
-			return State{}, err
-		}
-		s.Target = string(buf[:n])
-	}
-	return s, nil
-}
-
 // A Record is one line of a log.
 type Record struct {
 	Seq, Step, Ref uint64
@@ -121,10 +109,11 @@ type Record struct {
 // copyName is the name in the trash of what r saved. It ends like the file's
 // own, so that a person with ls can find it.
 func (r *Record) copyName() string {
-	name := strconv.FormatUint(r.Seq, 10) + "-" + path.Base(r.Path)
+	kind := "-"
 	if r.Saved == Ranges {
-		name = strconv.FormatUint(r.Seq, 10) + "-ranges-of-" + path.Base(r.Path)
+		kind = "-ranges-of-"
 	}
+	name := strconv.FormatUint(r.Seq, 10) + kind + path.Base(r.Path)
 	return name[:min(len(name), unix.NAME_MAX)]
 }
 
@@ -174,15 +163,12 @@ func appendText(b []byte, s string) []byte {
 	return append(b, s...)
 }
 
-var errDamaged = errors.New("damaged line")
-
-// parse fills r from a line without its newline. raw and line hold the same
-// bytes: the checksum needs the one, and r keeps parts of the other.
-func (r *Record) parse(raw []byte, line string) error {
+// parse fills r from a line without its newline, and reports whether that is undamaged.
+func (r *Record) parse(line string) bool {
 	end := strings.LastIndexByte(line, '\t')
 	sum, err := strconv.ParseUint(line[end+1:], 16, 32)
-	if end < 0 || err != nil || uint32(sum) != crc32.ChecksumIEEE(raw[:end]) {
-		return errDamaged
+	if end < 0 || err != nil || uint32(sum) != crc32.ChecksumIEEE(unsafe.Slice(unsafe.StringData(line), end)) {
+		return false
 	}
 	c := columns{rest: line[:end+1]}
 	r.Seq, r.Time, r.Step = uint64(c.number(10)), c.number(10), uint64(c.number(10))
@@ -198,10 +184,7 @@ func (r *Record) parse(raw []byte, line string) error {
 		s.Sum, s.Staged = uint32(c.number(10)), uint32(c.number(10))
 	}
 	s.Target = c.text()
-	if c.bad || c.rest != "" || !staysInside(r.Path) || !staysInside(r.To) {
-		return errDamaged
-	}
-	return nil
+	return !c.bad && c.rest == "" && staysInside(r.Path) && staysInside(r.To)
 }
 
 // staysInside reports whether p is empty, or a clean path that does not leave its root.

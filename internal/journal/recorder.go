@@ -30,7 +30,7 @@ type Recorder struct {
 
 	cache   sync.Mutex
 	inodes  map[ID]*inode
-	idle    int             // entries of inodes without a writer
+	idle    int             // entries added since those without a writer were dropped
 	carried map[string]bool // excluded paths that something kept was moved to
 }
 
@@ -112,34 +112,8 @@ func (r *Recorder) carry(from, to string, dir bool) {
 	}
 }
 
-// touch adds a record of the parent's time, at the step's first change in it.
-func (r *Recorder) touch(records []*Record, step uint64, at At) []*Record {
-	dir := path.Dir(at.Path)
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if last, ok := r.log.touched[dir]; ok && last == step {
-		return records
-	}
-	st, err := Stat(at.Dir, "")
-	if err != nil {
-		return records
-	}
-	if len(r.log.touched) > maxIdle {
-		clear(r.log.touched)
-	}
-	r.log.touched[dir] = step
-	rec := &Record{Op: Touch, Step: step, Path: dir, State: st}
-	if r.number(rec) != nil {
-		return records
-	}
-	return append(records, rec)
-}
-
 // Create records that do makes a folder, symlink or special file.
 func (r *Recorder) Create(step uint64, at At, do func() error) error {
-	if !r.keeps(at.Path, false) {
-		return do()
-	}
 	return r.appear(&Record{Op: Create, Step: step, Path: at.Path}, at, do)
 }
 
@@ -149,25 +123,27 @@ func (r *Recorder) Restore(step uint64, at At, was *State, ref uint64, linkTo st
 	return r.appear(&Record{Op: Restore, Step: step, Path: at.Path, To: linkTo, Ref: ref, State: *was}, at, do)
 }
 
-// commitNew records a new name, and makes it. A name in use is refused first: after a kill,
-// the record would pass for true, and an undo would remove what was there before.
-func (r *Recorder) commitNew(rec *Record, at At, do func() error) error {
+// beginNew is beginAt for a new name. One in use is refused first: after a kill,
+// its record would pass for true, and an undo would remove what was there before.
+func (r *Recorder) beginNew(step uint64, at At) error {
 	if _, err := Stat(at.Dir, at.Name); err == nil {
 		return unix.EEXIST
 	}
-	return r.commit(do, append(r.touch(nil, rec.Step, at), rec)...)
+	return r.beginAt(step, at)
 }
 
 // appear records a new entry and the state in which do leaves it.
 func (r *Recorder) appear(rec *Record, at At, do func() error) error {
-	if err := r.begin(); err != nil {
+	if !r.keeps(at.Path, false) {
+		return do()
+	}
+	if err := r.beginNew(rec.Step, at); err != nil {
 		return err
 	}
 	defer r.end()
-	if err := r.commitNew(rec, at, do); err != nil {
+	if err := r.commit(do, rec); err != nil {
 		return err
 	}
-	// A missing After costs only the check for later changes.
 	if st, err := Stat(at.Dir, at.Name); err == nil {
 		if r.isIndex(at.Path) {
 			if fd, err := OpenBeneath(at.Dir, at.Name, unix.O_PATH); err == nil {
@@ -175,7 +151,7 @@ func (r *Recorder) appear(rec *Record, at At, do func() error) error {
 				_ = unix.Close(fd)
 			}
 		}
-		_ = r.note(&Record{Op: After, Step: rec.Step, Ref: rec.Seq, State: st})
+		r.noteAfter(rec.Step, rec.Seq, st)
 	}
 	return nil
 }
@@ -190,11 +166,11 @@ func (r *Recorder) Link(step uint64, from, to At, do func() error) error {
 	if err != nil {
 		return err
 	}
-	if err := r.begin(); err != nil {
+	if err := r.beginNew(step, to); err != nil {
 		return err
 	}
 	defer r.end()
-	return r.commitNew(&Record{Op: Link, Step: step, Path: to.Path, To: from.Path, State: st}, to, do)
+	return r.commit(do, &Record{Op: Link, Step: step, Path: to.Path, To: from.Path, State: st})
 }
 
 // Remove deletes an entry, like unlinkat. A regular file goes to the trash.
@@ -212,14 +188,13 @@ func (r *Recorder) Remove(step uint64, at At, dir bool) error {
 	if err != nil {
 		return err
 	}
-	if err := r.begin(); err != nil {
+	if err := r.beginAt(step, at); err != nil {
 		return err
 	}
 	defer r.end()
-	records := r.touch(nil, step, at)
 	rec := &Record{Op: Remove, Step: step, Path: at.Path, State: st}
 	if dir || !st.IsRegular() {
-		return r.commit(unlink, append(records, rec)...)
+		return r.commit(unlink, rec)
 	}
 	in := r.lockInode(st.ID)
 	defer in.unlock()
@@ -230,30 +205,30 @@ func (r *Recorder) Remove(step uint64, at At, dir bool) error {
 	if movable {
 		err = r.commit(func() error {
 			return r.retry(func() error { return unix.Renameat(at.Dir, at.Name, r.log.trash, rec.copyName()) })
-		}, append(records, rec)...)
+		}, rec)
 		if isFull(err) {
-			return refusal(unix.ENOSPC)
+			return refusal(err)
 		}
 		if !errors.Is(err, unix.EXDEV) {
 			return err
 		}
 		// The trash is on another filesystem. The first record is void by now.
-		records, rec.Seq = nil, 0
-		if err := r.number(rec); err != nil {
+		rec.Seq = 0
+		if err := r.log.number(rec); err != nil {
 			return refusal(err)
 		}
 	}
 	if err := r.copyEntry(rec, at); err != nil {
 		return err
 	}
-	return r.dropOnError(rec, r.commit(unlink, append(records, rec)...))
+	return r.dropOnError(rec, r.commit(unlink, rec))
 }
 
 // prepare gets ready to save the regular file that rec deletes, and reports
 // whether the inode itself can go to the trash: nothing else may change it there.
 func (r *Recorder) prepare(rec *Record, in *inode) (movable bool, err error) {
 	r.settle(in)
-	if err := r.number(rec); err != nil {
+	if err := r.log.number(rec); err != nil {
 		return false, refusal(err)
 	}
 	// git stores each object by link and unlink, which loses nothing.
@@ -289,13 +264,13 @@ func (r *Recorder) Rename(step uint64, from, to At, flags uint) error {
 	case old.Mode != 0 && flags&unix.RENAME_NOREPLACE != 0:
 		return unix.EEXIST
 	}
-	if err := r.begin(); err != nil {
+	if err := r.beginAt(step, from, to); err != nil {
 		return err
 	}
 	defer r.end()
-	records := r.touch(r.touch(nil, step, from), step, to)
 	rec := &Record{Op: Rename, Step: step, Path: from.Path, To: to.Path, State: moved}
 	gone := &Record{Op: Replace, Step: step, Path: to.Path, State: old}
+	records := []*Record{rec}
 	switch {
 	case exchange:
 		rec.Op = Swap
@@ -310,23 +285,22 @@ func (r *Recorder) Rename(step uint64, from, to At, flags uint) error {
 				return err
 			}
 		}
-		if err := r.number(gone, rec); err != nil {
+		if err := r.log.number(gone, rec); err != nil {
 			return r.dropOnError(gone, refusal(err))
 		}
-		gone.Ref = rec.Seq
-		records = append(records, gone)
+		gone.Ref, records = rec.Seq, []*Record{gone, rec}
 	}
 	err = r.commit(func() error {
 		if moved.IsDir() || old.IsDir() {
 			clear(r.log.touched)
 		}
 		return rename()
-	}, append(records, rec)...)
+	}, records...)
 	if err != nil {
 		return r.dropOnError(gone, err)
 	}
 	if rec.Op == Create {
-		_ = r.note(&Record{Op: After, Step: step, Ref: rec.Seq, State: moved})
+		r.noteAfter(step, rec.Seq, moved)
 		return nil
 	}
 	r.carry(from.Path, to.Path, moved.IsDir())
@@ -351,5 +325,5 @@ func (r *Recorder) Mark(step uint64, op Op, steps []string) error {
 		return err
 	}
 	defer r.end()
-	return r.commit(func() error { return nil }, &Record{Op: op, Step: step, To: strings.Join(steps, " ")})
+	return r.note(&Record{Op: op, Step: step, To: strings.Join(steps, " ")})
 }

@@ -1,12 +1,14 @@
 package journal
 
 import (
-	"bytes"
 	"cmp"
+	"encoding/binary"
 	"errors"
+	"io"
 	"os"
 	"path"
-	"path/filepath"
+	"strings"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -14,27 +16,47 @@ import (
 	"github.com/belay-sandbox/belay/internal/state"
 )
 
-// mark makes the marker of a running log, and holds a lock on it. A marker that
-// nobody holds belongs to a log whose writer was killed.
-func (s store) mark(name string) (*os.File, error) {
-	for {
-		f, err := os.OpenFile(s.path("running", name), os.O_RDONLY|os.O_CREATE, 0o600)
-		if err != nil {
-			return nil, err
-		}
-		if err := state.Flock(f, unix.LOCK_EX); err != nil {
-			return nil, errors.Join(err, f.Close())
-		}
-		// Someone may have recovered it before it was locked.
-		if st, err := Stat(int(f.Fd()), ""); err != nil || st.Links > 0 {
-			return f, nil
-		}
-		_ = f.Close()
-	}
+// A marker is a file that a log's writer keeps locked, so one that nobody holds belongs to a writer that was
+// killed. It holds the number of the last change that was made, mapped so as to cost no system call. The
+// workspace could not tell that later: an undo or another session may have reversed the change.
+type marker struct {
+	*os.File
+	made *atomic.Int64
 }
 
-func isRunning(marker string) bool {
-	f, err := os.Open(marker)
+func (s store) mark(name string) (m marker, err error) {
+	for st := (State{}); st.Links == 0 && err == nil; { // someone may recover it before it is locked
+		_ = m.Close()
+		if m.File, err = os.OpenFile(s.path("running", name), os.O_RDWR|os.O_CREATE, 0o600); err != nil {
+			return m, err
+		}
+		if err = state.Flock(m.File, unix.LOCK_EX); err == nil {
+			st, err = Stat(int(m.Fd()), "")
+		}
+	}
+	if err == nil {
+		_, err = m.Write(make([]byte, 8))
+	}
+	if err == nil {
+		m.made, err = mapped[atomic.Int64](m.File)
+	}
+	if err != nil {
+		m.release()
+	}
+	return m, err
+}
+
+// confirm says that the change seq was made. If it cannot, recovery goes by the workspace.
+func (m *marker) confirm(seq uint64) { _, _ = add(m.made, int64(seq)-m.made.Load()) }
+
+// release does what the kernel does at a kill.
+func (m *marker) release() {
+	_ = errors.Join(unmap(m.made), m.Close())
+	m.made = nil
+}
+
+func (s store) isRunning(l *Log) bool {
+	f, err := os.Open(s.path("running", l.name))
 	if err != nil {
 		return false
 	}
@@ -42,14 +64,16 @@ func isRunning(marker string) bool {
 	return state.Flock(f, unix.LOCK_SH|unix.LOCK_NB) != nil
 }
 
-// recover settles the logs of killed sessions. What fails is tried again by the next command, and only
-// a shortage is an error.
+// recover settles the logs of killed sessions. It needs no disk space. What fails is tried again by
+// the next command, and only a shortage is an error.
 func (s store) recover() error {
 	running, short := list(s.path("running"))
 	for _, name := range running {
 		marker, err := os.Open(s.path("running", name))
 		if err == nil && state.Flock(marker, unix.LOCK_EX|unix.LOCK_NB) == nil {
-			if err = s.settleLog(name); err == nil {
+			var made uint64
+			_ = binary.Read(marker, binary.NativeEndian, &made) // an empty marker confirms nothing
+			if err = s.settleLog(name, made); err == nil {
 				_ = os.Remove(marker.Name())
 			}
 		}
@@ -59,54 +83,40 @@ func (s store) recover() error {
 	return short
 }
 
-// settleLog finds out whether the last change in a log was made, and voids it if not.
-func (s store) settleLog(name string) error {
-	l := s.describe(name)
+// settleLog finds out whether the last change in a log was made, and cuts it off if not.
+func (s store) settleLog(name string, confirmed uint64) error {
+	l := s.describe(name + ".log")
 	if l == nil {
 		return nil
 	}
-	if isOtherFormat(s.firstLine(l)) {
-		return errors.ErrUnsupported // its marker stays, for a belay that knows what the lines mean
-	}
-	tail, torn, err := s.tail(l)
-	if len(tail) == 0 {
+	tail, err := s.tail(l)
+	if len(tail) == 0 || tail[len(tail)-1].Seq == confirmed {
 		return err
 	}
-	last := tail[len(tail)-1]
-	change := last.Seq
-	if last.Op == Replace {
-		change = last.Ref // its rename was never written
-	} else if made, err := wasMade(l.Root, last); made || err != nil {
+	first := tail[len(tail)-1]
+	if made, err := wasMade(l.Root, &first.Record); made || err != nil {
 		return err
 	}
-	var line []byte
-	if torn {
-		line = []byte{'\n'}
+	if i := len(tail) - 2; i >= 0 && tail[i].Op == Replace && tail[i].Ref == first.Seq {
+		first = tail[i]
 	}
-	// Nothing refers to a Void, so it needs no number of its own.
-	line = (&Record{Op: Void, Seq: last.Seq, Time: time.Now().UnixNano(), Step: last.Step, Ref: change}).appendLine(line)
-	f, err := os.OpenFile(s.logPath(name), os.O_WRONLY|os.O_APPEND, 0)
-	if err != nil {
+	if err := os.Truncate(s.logPath(name), first.offset); err != nil {
 		return err
 	}
-	_, err = f.Write(line)
-	if err := errors.Join(err, f.Close(), os.Chtimes(f.Name(), time.Time{}, l.Modified)); err != nil {
-		return err
-	}
-	for _, rec := range tail {
-		if rec.Saved != Nothing && (rec.Seq == change || rec.Op == Replace && rec.Ref == change) && holds(l.Root, rec) {
-			trashes, _ := s.trashes()
-			for _, trash := range trashes {
-				_ = os.Remove(filepath.Join(trash, name, rec.copyName()))
-			}
+	if st, _ := statBeneath(l.Root, first.Path); first.Saved != Nothing && st.ID == first.State.ID {
+		trashes, _ := s.trashes()
+		for _, trash := range trashes {
+			_ = os.Remove(path.Join(trash, name, first.copyName()))
 		}
 	}
-	return nil
+	return os.Chtimes(s.logPath(name), time.Time{}, l.Modified)
 }
 
-// wasMade reports whether the root shows that the change of rec happened.
+// wasMade reports whether the root shows that the change of rec, the last in its log, happened.
 func wasMade(root string, rec *Record) (bool, error) {
 	switch rec.Op {
+	case Replace:
+		return false, nil // its rename was never written
 	case Remove, Rename, Swap:
 		st, err := statBeneath(root, rec.Path)
 		return err != nil || st.ID != rec.State.ID, shortage(err)
@@ -118,55 +128,48 @@ func wasMade(root string, rec *Record) (bool, error) {
 	return true, nil
 }
 
-// holds reports whether the file that rec describes is still at its path.
-func holds(root string, rec *Record) bool {
-	st, err := statBeneath(root, rec.Path)
-	return err == nil && st.ID == rec.State.ID
-}
-
 func statBeneath(root, p string) (State, error) {
 	top, err := unix.Open(root, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return State{}, err
 	}
 	defer unix.Close(top)
-	dir, err := OpenBeneath(top, path.Dir(p), unix.O_PATH|unix.O_DIRECTORY)
+	fd, err := OpenBeneath(top, p, unix.O_PATH|unix.O_NOFOLLOW)
 	if err != nil {
 		return State{}, err
 	}
-	defer unix.Close(dir)
-	return Stat(dir, path.Base(p))
+	defer unix.Close(fd)
+	return Stat(fd, "")
 }
 
-func (s store) firstLine(l *Log) string {
-	f, err := os.Open(s.logPath(l.name))
-	if err != nil {
-		return ""
-	}
-	defer f.Close()
-	buf := make([]byte, 64)
-	n, _ := f.Read(buf)
-	line, _, _ := bytes.Cut(buf[:n], []byte{'\n'})
-	return string(line)
+// A line is a record, and where in its log it starts.
+type line struct {
+	Record
+	offset int64
 }
 
-// tail returns the last records of a log, and whether it ends within a line.
-func (s store) tail(l *Log) (records []*Record, torn bool, err error) {
+// tail returns the last records of a log. It fails on another format, whose marker so stays for a belay that knows it.
+func (s store) tail(l *Log) (lines []line, err error) {
 	f, err := os.Open(s.logPath(l.name))
 	if err != nil {
-		return nil, false, shortage(err)
+		return nil, shortage(err)
 	}
 	defer f.Close()
-	buf := make([]byte, min(l.size, 64<<10))
-	n, _ := f.ReadAt(buf, l.size-int64(len(buf)))
-	for line := range bytes.Lines(buf[:n]) {
-		line, ended := bytes.CutSuffix(line, []byte{'\n'})
-		if rec := new(Record); rec.parse(line, string(line)) == nil {
-			records = append(records, rec)
+	from := func(offset, length int64) string {
+		data, _ := io.ReadAll(io.NewSectionReader(f, offset, length))
+		return string(data)
+	}
+	if err := checkFormat(f.Name(), from(0, 64)); err != nil {
+		return nil, err
+	}
+	offset := max(l.size-64<<10, 0)
+	for text := range strings.Lines(from(offset, l.size)) {
+		if next := (line{offset: offset}); next.parse(strings.TrimSuffix(text, "\n")) {
+			lines = append(lines, next)
 		}
-		torn = !ended
+		offset += int64(len(text))
 	}
-	return records, torn, nil
+	return lines, nil
 }
 
 // lastSeq returns the highest sequence number in use.
@@ -174,7 +177,7 @@ func (s store) lastSeq() int64 {
 	var last uint64
 	for _, l := range s.logs() {
 		last = max(last, l.Number)
-		tail, _, _ := s.tail(l)
+		tail, _ := s.tail(l)
 		for _, rec := range tail {
 			last = max(last, rec.Seq)
 		}

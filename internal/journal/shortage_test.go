@@ -33,7 +33,7 @@ func TestWantOfDescriptorsDoesNotFalsifyTheHistory(t *testing.T) {
 		s, _ := Stat(f.dir, "a")
 		f.must(f.note(&Record{Op: Rename, Step: 1, Path: "a", To: "c", State: s}))
 		f.end()
-		f.must(f.log.marker.Close()) // killed before the rename
+		f.log.marker.release() // killed before the rename
 		f.withSpare(spare, func() {
 			if h, err := Load(f.ws); err == nil && len(h.Records) != want {
 				t.Errorf("with %d descriptors: %d records and no error, want %d", spare, len(h.Records), want)

@@ -70,12 +70,6 @@ func sameMount(a, b string) bool {
 		x.Mnt_id == y.Mnt_id && x.Dev_major == y.Dev_major && x.Dev_minor == y.Dev_minor
 }
 
-// OpenBeneath opens a path below the folder dir, and follows no symlink at all.
-func OpenBeneath(dir int, path string, flags int) (int, error) {
-	how := unix.OpenHow{Flags: uint64(flags | unix.O_CLOEXEC), Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS}
-	return unix.Openat2(dir, path, &how)
-}
-
 // openFolder opens the folder dir, after making it if create is set. Within
 // root, which a sandbox or a stranger has written, it follows no symlink.
 func openFolder(root, dir string, create bool) (int, error) {
@@ -215,29 +209,4 @@ func (s store) nameRoot(root string) (string, error) {
 		return "", err
 	}
 	return name, nil
-}
-
-// list lists a folder, unsorted. One that cannot be read counts as empty, unless that is for a shortage.
-func list(dir string) ([]string, error) {
-	f, err := os.Open(dir)
-	if err != nil {
-		return nil, shortage(err)
-	}
-	defer f.Close()
-	all, err := f.Readdirnames(-1)
-	return all, shortage(err)
-}
-
-// names is list, for where missing some does no harm.
-func names(dir string) []string {
-	all, _ := list(dir)
-	return all
-}
-
-// shortage passes on only an error that says nothing of the file, and so must not be taken for its absence.
-func shortage(err error) error {
-	if errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) || errors.Is(err, unix.ENOMEM) {
-		return err
-	}
-	return nil
 }

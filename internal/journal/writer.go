@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"sync/atomic"
+	"path"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -18,40 +18,66 @@ const logAge = time.Hour
 // A writer is the open end of a log.
 type writer struct {
 	name     string
-	number   uint64
+	seq      uint64 // the number in its name
 	file     *os.File
-	marker   *os.File // locked for as long as this process lives
-	trash    int      // the log's folder in the trash, or -1 until it is needed
+	marker   marker
+	trash    int // the log's folder in the trash, or -1 until it is needed
 	counters *counters
 	started  time.Time
 	purges   int64
 
 	// Guarded by Recorder.mu.
 	buf     []byte
-	torn    bool
+	size    int64
+	torn    bool              // the file ends within a line
 	alive   int64             // when the log's own time was last set
 	touched map[string]uint64 // folder -> the step that has recorded its time
 }
 
 // begin makes sure that r.log is fit to be written to until r.end.
 func (r *Recorder) begin() error {
-	for {
-		r.use.RLock()
-		if r.log.fresh() {
-			return nil
-		}
+	for r.use.RLock(); !r.log.fresh(); r.use.RLock() {
 		r.use.RUnlock()
 		if err := r.retry(r.rotate); err != nil {
 			return refusal(err)
 		}
 	}
+	return nil
+}
+
+// beginAt is begin for a change to these entries. It records their folders' times, at the step's first change in each.
+func (r *Recorder) beginAt(step uint64, entries ...At) error {
+	if err := r.begin(); err != nil {
+		return err
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, at := range entries {
+		dir := path.Dir(at.Path)
+		if last, ok := r.log.touched[dir]; ok && last == step {
+			continue
+		}
+		st, err := Stat(at.Dir, "")
+		if err == nil {
+			err = r.write(&Record{Op: Touch, Step: step, Path: dir, State: st})
+		}
+		if err != nil {
+			r.end()
+			return err
+		}
+		if len(r.log.touched) > maxIdle {
+			clear(r.log.touched)
+		}
+		r.log.touched[dir] = step
+	}
+	return nil
 }
 
 func (r *Recorder) end() { r.use.RUnlock() }
 
 func (w *writer) fresh() bool {
 	// Round drops the monotonic clock, which stands still while a laptop sleeps.
-	return w != nil && atomic.LoadInt64(&w.counters.purges) == w.purges && time.Since(w.started.Round(0)) < logAge
+	return w != nil && w.counters.purges.Load() == w.purges && time.Since(w.started.Round(0)) < logAge
 }
 
 // retry runs f, and once more if the disk was full and something could be pruned.
@@ -80,7 +106,7 @@ func (r *Recorder) rotate() error {
 	r.endLog()
 	r.log = next
 	if previous != nil {
-		return r.note(&Record{Op: Resume, Ref: previous.number})
+		return r.note(&Record{Op: Resume, Ref: previous.seq})
 	}
 	return nil
 }
@@ -99,21 +125,21 @@ func (r *Recorder) startLog() (*writer, error) {
 		return nil, err
 	}
 	w := &writer{
-		name: fmt.Sprintf("%08d.%s.%s", number, root, r.j.cfg.Session), number: uint64(number), trash: -1,
-		counters: c, started: time.Now(), purges: atomic.LoadInt64(&c.purges), touched: map[string]uint64{},
+		name: fmt.Sprintf("%08d.%s.%s", number, root, r.j.cfg.Session), seq: uint64(number), trash: -1,
+		counters: c, started: time.Now(), purges: c.purges.Load(), touched: map[string]uint64{},
 	}
 	if w.marker, err = r.j.mark(w.name); err != nil {
 		return nil, err
 	}
 	w.file, err = os.OpenFile(r.j.logPath(w.name), os.O_WRONLY|os.O_CREATE|os.O_EXCL|os.O_APPEND, 0o600)
 	if err == nil {
-		if _, err = w.file.WriteString(header + "\n"); err == nil {
+		if err = w.append([]byte(header + "\n")); err == nil {
 			return w, nil
 		}
 		_ = w.file.Close()
 		_ = os.Remove(w.file.Name())
 	}
-	_ = w.marker.Close()
+	w.marker.release()
 	return nil, err
 }
 
@@ -125,12 +151,12 @@ func (r *Recorder) endLog() {
 	}
 	// Ending a log that has been idle must not make it look recent.
 	info, err := w.file.Stat()
-	if end := (&Record{Op: End}); err == nil && r.number(end) == nil && w.append(end) == nil {
+	if err == nil && w.write(&Record{Op: End}) == nil {
 		_ = os.Chtimes(w.file.Name(), time.Time{}, info.ModTime())
 		_ = os.Remove(w.marker.Name())
 	}
 	_ = w.file.Close()
-	_ = w.marker.Close()
+	w.marker.release()
 	if w.trash >= 0 {
 		_ = unix.Close(w.trash)
 	}
@@ -138,12 +164,12 @@ func (r *Recorder) endLog() {
 }
 
 // number gives each record that lacks one its place in the workspace's order.
-func (r *Recorder) number(records ...*Record) error {
+func (w *writer) number(records ...*Record) error {
 	for _, rec := range records {
 		if rec.Seq != 0 {
 			continue
 		}
-		seq, err := add(&r.log.counters.seq, 1)
+		seq, err := add(&w.counters.seq, 1)
 		if err != nil {
 			return err
 		}
@@ -152,8 +178,11 @@ func (r *Recorder) number(records ...*Record) error {
 	return nil
 }
 
-// append writes the records with one system call.
-func (w *writer) append(records ...*Record) error {
+// write writes the records with one system call.
+func (w *writer) write(records ...*Record) error {
+	if err := w.number(records...); err != nil {
+		return err
+	}
 	w.buf = w.buf[:0]
 	if w.torn {
 		w.buf = append(w.buf, '\n')
@@ -163,26 +192,23 @@ func (w *writer) append(records ...*Record) error {
 		rec.Time = w.alive
 		w.buf = rec.appendLine(w.buf)
 	}
-	n, err := w.file.Write(w.buf)
-	if err != nil {
-		if info, statErr := w.file.Stat(); n > 0 && (statErr != nil || w.file.Truncate(info.Size()-int64(n)) != nil) {
-			w.torn = true
-		}
+	return w.append(w.buf)
+}
+
+// append adds all of the lines, or none.
+func (w *writer) append(lines []byte) error {
+	n, err := w.file.Write(lines)
+	if err != nil && (n == 0 || w.file.Truncate(w.size) == nil) {
 		return err
 	}
-	w.torn = false
+	w.size, w.torn = w.size+int64(n), err != nil
 	_, _ = add(&w.counters.usage, int64(n))
-	return nil
+	return err
 }
 
 // write needs r.mu.
 func (r *Recorder) write(records ...*Record) error {
-	return r.retry(func() error {
-		if err := r.number(records...); err != nil {
-			return err
-		}
-		return r.log.append(records...)
-	})
+	return refusal(r.retry(func() error { return r.log.write(records...) }))
 }
 
 // note appends a record that no action waits for.
@@ -192,34 +218,28 @@ func (r *Recorder) note(rec *Record) error {
 	return r.write(rec)
 }
 
+// noteAfter records the state that a change left. If it cannot, that costs only the check for later changes.
+func (r *Recorder) noteAfter(step, change uint64, left State) {
+	_ = r.note(&Record{Op: After, Step: step, Ref: change, State: left})
+}
+
 // commit writes the records, the change itself last, and then makes the change.
 // Both happen under one lock, so a crash leaves only a log's last line in doubt.
 func (r *Recorder) commit(do func() error, records ...*Record) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	w, change := r.log, records[len(records)-1]
+	size, torn := w.size, w.torn
 	if err := r.write(records...); err != nil {
-		clear(r.log.touched)
-		return refusal(err)
+		return err
 	}
 	err := do()
-	if err != nil {
-		change := records[len(records)-1]
-		if r.write(&Record{Op: Void, Step: change.Step, Ref: change.Seq}) != nil {
-			// Better to cut the false lines off than to leave them standing.
-			r.log.retract(records)
-		}
+	if err == nil {
+		w.marker.confirm(change.Seq)
+	} else if r.write(&Record{Op: Void, Step: change.Step, Ref: change.Seq}) != nil && w.file.Truncate(size) == nil {
+		w.size, w.torn = size, torn // better to cut the false lines off than to leave them standing
 	}
 	return err
-}
-
-func (w *writer) retract(records []*Record) {
-	var lines []byte
-	for _, rec := range records {
-		lines = rec.appendLine(lines)
-	}
-	if info, err := w.file.Stat(); err == nil && !w.torn {
-		_ = w.file.Truncate(info.Size() - int64(len(lines)))
-	}
 }
 
 // heartbeat keeps the log's time within a second of the session's last write to

@@ -23,11 +23,11 @@ const victimJob = "BELAY_TEST_VICTIM"
 func (m *monkey) killAfter(calls int, job string, n uint64) {
 	m.Logf("%s %d, killed after %d calls", job, n, calls)
 	stops := 2 * calls // each call stops twice
-	m.killWhen(func() bool { stops--; return stops < 0 }, job, n)
+	m.killWhen(func(int) bool { stops--; return stops < 0 }, job, n)
 }
 
 // killWhen asks due before and after each system call of the job.
-func (m *monkey) killWhen(due func() bool, job string, n uint64) {
+func (m *monkey) killWhen(due func(thread int) bool, job string, n uint64) {
 	runtime.LockOSThread() // a tracer is a thread
 	defer runtime.UnlockOSThread()
 	self, err := os.Executable()
@@ -53,7 +53,7 @@ func (m *monkey) killWhen(due func() bool, job string, n uint64) {
 		return err == nil && status.Stopped()
 	}
 	// The victim marks its end with SIGUSR2.
-	for wait() && !due() && status.StopSignal() != unix.SIGUSR2 {
+	for wait() && !due(thread) && status.StopSignal() != unix.SIGUSR2 {
 		m.must(unix.PtraceSyscall(thread, 0))
 	}
 	_ = cmd.Process.Kill()
@@ -79,6 +79,8 @@ func beVictim(t *testing.T) {
 	switch job {
 	case "work":
 		m.newSession()
+	case "session":
+		work = func() { m.liveSession(fmt.Sprintf("s%x", n)) }
 	case "restore":
 		work = func() { _ = m.restore("d", m.abs("d"), false) }
 	case "undo-d":
@@ -144,7 +146,7 @@ func killHalfWay(t *testing.T, job string) *monkey {
 	}
 	m := &monkey{world: newWorld(t, files), anyFolderTime: true}
 	m.must(errors.Join(m.write("other", "agent"), m.remove("d"), m.journal.Close()))
-	m.killWhen(func() bool {
+	m.killWhen(func(int) bool {
 		back, _ := os.ReadDir(m.abs("d"))
 		return len(back) >= 10
 	}, job, 0)

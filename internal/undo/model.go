@@ -402,3 +402,12 @@ func under(p string, paths map[string]bool) bool {
 	}
 	return p == "." && paths["."]
 }
+
+// standIn returns where n is or, if a later step deleted it, where the selection left it. That is where
+// an undo of the later step has put its copy, wherever n itself had been moved to by then.
+func (n *node) standIn() spot {
+	if n.at.exists {
+		return n.at
+	}
+	return n.atEnd()
+}

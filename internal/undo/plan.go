@@ -268,7 +268,8 @@ func (r *rootPlan) collect(t *tree, paths []string) {
 		if n.moved {
 			return n.evicted || !n.was.exists && !n.left.exists
 		}
-		return !n.file.changed() || n.at.name == "" && n != t.top
+		cameAndWent := !n.atEnd().exists && !n.at.exists && n.then != nil // a link that later steps made and deleted
+		return !n.file.changed() || n.at.name == "" && n != t.top || cameAndWent
 	})
 	if len(paths) > 0 {
 		nodes = limit(nodes, paths)
@@ -276,7 +277,7 @@ func (r *rootPlan) collect(t *tree, paths []string) {
 	included := make(map[*node]bool, len(nodes))
 	claimed := map[string]bool{}
 	for _, n := range nodes {
-		if included[n] = true; n.alive() {
+		if included[n] = true; n.alive() && (n.moved || n.atEnd().exists) {
 			claimed[pathOf(n.at, now)] = true
 		}
 	}
@@ -294,12 +295,12 @@ func (r *rootPlan) collect(t *tree, paths []string) {
 				continue
 			}
 		}
-		if p := pathOf(n.at, now); n.alive() {
-			it.from = p
-		} else if (n.left.exists || !n.moved) && !claimed[p] && (n.moved || n.file.livePath() == "") {
+		if n.alive() {
+			it.from = pathOf(n.at, now)
+		} else if p := pathOf(n.standIn(), (*node).standIn); (n.left.exists || !n.moved) && !claimed[p] && (n.moved || n.file.livePath() == "") {
 			// A later step deleted it, but may have put an equal in its place.
 			it.from, claimed[p] = p, true
-			it.moves = n.moved && n.was != spot{n.at.parent, n.at.name, true}
+			it.moves = n.moved && n.was != n.left
 		}
 		if r.examine(t, n, it) {
 			if i := slices.IndexFunc(n.file.nodes, func(s *node) bool { return s.alive() && (!included[s] || !s.moved || s.was.exists) }); i >= 0 {

@@ -25,6 +25,7 @@ type monkey struct {
 	*world
 	rand   *rand.Rand
 	large  bool // it makes files that are saved by ranges
+	faulty bool // changes may be refused
 	held   []handle
 	before map[uint64]snapshot.Tree // by step
 
@@ -169,7 +170,7 @@ func (m *monkey) operate() {
 	for pick := m.rand.IntN(35); ; ops = ops[1:] {
 		if pick -= ops[0].weight; pick < 0 {
 			err := ops[0].do()
-			if _, refused := errors.AsType[*journal.SaveError](err); refused {
+			if _, refused := errors.AsType[*journal.SaveError](err); refused && !m.faulty {
 				m.Fatal(err)
 			}
 			m.Logf("  %s %s %s %q@%d: %v", ops[0].name, a, b, data, off, err)
