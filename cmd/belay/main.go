@@ -18,6 +18,8 @@ const (
 	statusNo     = 1 // a negative answer: denied, a conflict, a failed test
 	statusMisuse = 2
 	statusFailed = 125 // `run` or `exec` could not start the command
+
+	statusNotFound = 127
 )
 
 // exitError ends belay with a status, after printing err if there is one.

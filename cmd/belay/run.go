@@ -146,12 +146,13 @@ func realCwd() string {
 
 // finish closes the sandbox, says what happened, and returns how to exit.
 func (f *runFlags) finish(s *sandbox.Sandbox, status int, err error) error {
+	notFound := status == statusNotFound && err != nil // so nothing ran
 	if closeErr := s.Close(); closeErr != nil {
 		if err = errors.Join(err, closeErr); status == 0 {
 			status = statusFailed
 		}
 	}
-	if !f.quiet {
+	if !f.quiet && !notFound {
 		fmt.Fprint(os.Stderr, s.Summary())
 	}
 	if denials := s.Denials(); f.failOnDeny && status == 0 && denials > 0 {

@@ -208,6 +208,14 @@ func TestExecPassesSignalsAndDiesWithItsCaller(t *testing.T) {
 	testenv.Eventually(t, "the command is gone", func() bool { return processesNaming(seconds) == 0 })
 }
 
+func TestWorkspaceAndHomeUnderVarTmpKeepTheirPaths(t *testing.T) {
+	t.Setenv("TMPDIR", "/var/tmp")
+	dir := testenv.Isolate(t)
+	if o := inSandbox(t, dir, "touch /var/tmp/file && pwd -P && cd && pwd -P"); o.stdout != dir+"\n"+os.Getenv("HOME")+"\n" {
+		t.Errorf("%+v", o)
+	}
+}
+
 func TestSandboxesCannotSeeOneAnother(t *testing.T) {
 	dir, seconds := testenv.Isolate(t), uniqueSleep()
 	testenv.Need(t, "socat")

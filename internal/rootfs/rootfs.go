@@ -91,10 +91,13 @@ func HostHome() string {
 }
 
 func (p *Plan) privateFolders() {
+	varTmp := jail.Mount{Kind: jail.Symlink, Source: "/tmp", Target: "/var/tmp"}
+	if hostexec.Within(p.config.Workspace, varTmp.Target) || hostexec.Within(p.hostHome, varTmp.Target) {
+		varTmp = jail.Mount{Kind: jail.Tmpfs, Target: varTmp.Target, Size: p.config.TmpSize} // a link would move them
+	}
 	p.Mounts = slices.Insert(p.Mounts, 0, // beneath the home, should that be /tmp
 		jail.Mount{Kind: jail.Tmpfs, Target: "/tmp", Size: p.config.TmpSize},
-		jail.Mount{Kind: jail.Tmpfs, Target: "/dev/shm", Size: p.config.TmpSize})
-	p.add(jail.Mount{Kind: jail.Symlink, Source: "/tmp", Target: "/var/tmp"})
+		jail.Mount{Kind: jail.Tmpfs, Target: "/dev/shm", Size: p.config.TmpSize}, varTmp)
 	p.add(jail.Mount{Kind: jail.Symlink, Source: "/run", Target: "/var/run"})
 	p.alias(os.Getenv("HOME"), p.hostHome)
 	p.Env = append(p.Env, "HOME="+p.hostHome)
