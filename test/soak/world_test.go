@@ -61,8 +61,8 @@ func inOwnWorld(t *testing.T, timeout time.Duration) bool {
 		AmbientCaps: []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_NET_ADMIN, unix.CAP_SYS_RESOURCE},
 		Pdeathsig:   unix.SIGKILL,
 	}
-	runtime.LockOSThread() // Pdeathsig follows the thread
-	defer runtime.UnlockOSThread()
+	runtime.LockOSThread() // for good: Pdeathsig follows the thread, and so does a mount namespace
+	testenv.Must(t, showFUSEConnections())
 	testenv.Must(t, errors.Join(cmd.Start(), w.Close(), output.SetReadDeadline(time.Now().Add(timeout+patience))))
 	if _, err := io.Copy(t.Output(), output); err != nil {
 		t.Error(err, cmd.Process.Kill())
@@ -77,6 +77,24 @@ func inOwnWorld(t *testing.T, timeout time.Duration) bool {
 		t.Fatalf("processes outlive SIGKILL, and docs/troubleshooting.md says how to release them:\n%s", waiting(descendants(cmd.Process.Pid)))
 	}
 	return false
+}
+
+// showFUSEConnections mounts fusectl for this thread and its children, as systemd does for a machine. belay needs it
+// to end after a kill, and cannot mount it in a user namespace.
+func showFUSEConnections() error {
+	if os.Getuid() != 0 {
+		return nil
+	}
+	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
+		return err
+	}
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
+		return err
+	}
+	if err := unix.Mount("fusectl", "/sys/fs/fuse/connections", "fusectl", 0, ""); !errors.Is(err, unix.EBUSY) {
+		return err
+	}
+	return nil // it was mounted already
 }
 
 func sameIDs(own int) []syscall.SysProcIDMap {
