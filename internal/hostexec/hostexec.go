@@ -4,11 +4,14 @@ package hostexec
 
 import (
 	"context"
+	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/belay-sandbox/belay/internal/hint"
 )
@@ -32,6 +35,11 @@ func (w Writable) Holds(path string) bool {
 // the way lies in a writable folder.
 func (w Writable) Resolve(path string) (string, bool) {
 	if !filepath.IsAbs(path) {
+		return "", false
+	}
+	if err := openDirectly(path); err == nil && !w.Holds(path) {
+		return path, true
+	} else if err == nil || errors.Is(err, unix.ENOENT) {
 		return "", false
 	}
 	const maxLinks = 40
@@ -59,6 +67,26 @@ func (w Writable) Resolve(path string) (string, bool) {
 		rest = append(strings.Split(target, "/"), rest...)
 	}
 	return real, true
+}
+
+// Real is filepath.EvalSymlinks, with fewer system calls.
+func Real(path string) (string, error) {
+	if openDirectly(path) == nil {
+		return path, nil
+	}
+	return filepath.EvalSymlinks(path)
+}
+
+// openDirectly succeeds for a clean, absolute path that exists and has no symlink in it, as most do.
+func openDirectly(path string) error {
+	if !filepath.IsAbs(path) || path != filepath.Clean(path) {
+		return unix.EINVAL
+	}
+	fd, err := unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
+	if err == nil {
+		unix.Close(fd)
+	}
+	return err
 }
 
 // Path returns the folders of the host's PATH that exist and that no sandbox can influence.

@@ -29,3 +29,23 @@ func TestNoProgramIsFoundThroughAWritablePlace(t *testing.T) {
 		}
 	}
 }
+
+func TestTheShortWayAgreesWithEvalSymlinks(t *testing.T) {
+	dir := testenv.Scratch(t)
+	testenv.Write(t, dir, map[string]string{"a/b/file": "", "work/file": ""})
+	testenv.Must(t, os.Symlink("a/b", dir+"/link"))
+	testenv.Must(t, os.Symlink("gone", dir+"/dangling"))
+	for name := range strings.FieldsSeq("a a/ a/b/file a//b a/b/../b link link/file link/../b dangling gone a/gone/b a/b/file/c work work/file") {
+		path := dir + "/" + name
+		want, wantErr := filepath.EvalSymlinks(path)
+		if got, err := Real(path); got != want || (err == nil) != (wantErr == nil) {
+			t.Errorf("Real(%s) = %q, %v; want %q, %v", name, got, err, want, wantErr)
+		}
+		if strings.HasPrefix(name, "work") {
+			want = ""
+		}
+		if got, ok := (Writable{dir + "/work"}).Resolve(path); got != want || ok != (want != "") {
+			t.Errorf("Resolve(%s) = %q, %v; want %q", name, got, ok, want)
+		}
+	}
+}

@@ -81,7 +81,7 @@ func New(c Config) (*Plan, error) {
 // HostHome returns the user's real home, which is also where the private one appears inside.
 func HostHome() string {
 	home := os.Getenv("HOME")
-	if real, err := filepath.EvalSymlinks(home); err == nil {
+	if real, err := hostexec.Real(home); err == nil {
 		home = real
 	}
 	if !filepath.IsAbs(home) || filepath.Clean(home) == "/" {

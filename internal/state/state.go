@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 
 	"github.com/belay-sandbox/belay/internal/hint"
+	"github.com/belay-sandbox/belay/internal/hostexec"
 )
 
 // Dir returns belay's state folder, free of symlinks, and makes it if needed.
@@ -28,7 +29,7 @@ func Dir() (string, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return "", hint.Errorf(fix, "cannot make belay's state folder: %w", err)
 	}
-	return filepath.EvalSymlinks(dir)
+	return hostexec.Real(dir)
 }
 
 // Find returns the workspace of a command started in cwd: the nearest folder upward, short of the home
@@ -38,7 +39,7 @@ func Find(cwd string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	home, _ := filepath.EvalSymlinks(os.Getenv("HOME"))
+	home, _ := hostexec.Real(os.Getenv("HOME"))
 	for dir := cwd; dir != home && dir != "/"; dir = filepath.Dir(dir) {
 		for _, mark := range []string{"belay.yaml", ".git"} {
 			if _, err := os.Lstat(filepath.Join(dir, mark)); err == nil {
@@ -53,7 +54,7 @@ func Find(cwd string) (string, error) {
 func Resolve(dir string) (string, error) {
 	abs, err := filepath.Abs(dir)
 	if err == nil {
-		abs, err = filepath.EvalSymlinks(abs)
+		abs, err = hostexec.Real(abs)
 	}
 	if err != nil {
 		return "", hint.Errorf("name an existing folder with -C", "cannot open the workspace: %w", err)
