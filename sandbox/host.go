@@ -86,7 +86,7 @@ func (s *Sandbox) kept(p *policy.Policy) []string {
 
 // realPath resolves the symlinks in as much of a path as exists.
 func realPath(path string) string {
-	real, err := filepath.EvalSymlinks(path)
+	real, err := hostexec.Real(path)
 	if err != nil && path != filepath.Dir(path) {
 		return filepath.Join(realPath(filepath.Dir(path)), filepath.Base(path))
 	}

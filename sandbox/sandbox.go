@@ -135,9 +135,6 @@ func (s *Sandbox) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := s.register(); err != nil {
-		return err
-	}
 	if err := s.build(spec); err != nil {
 		return err
 	}
@@ -237,10 +234,10 @@ func (s *Sandbox) plan(ctx context.Context, p *policy.Policy) (jail.Spec, error)
 }
 
 func (s *Sandbox) build(spec jail.Spec) error {
-	network := make(chan error, 1)
-	go func() { network <- s.startNetwork() }()
+	meanwhile := make(chan error, 1)
+	go func() { meanwhile <- cmp.Or(s.register(), s.startNetwork()) }()
 	err := s.jail.Build(spec)
-	if err = cmp.Or(err, <-network); err != nil {
+	if err = cmp.Or(err, <-meanwhile); err != nil {
 		return err
 	}
 	s.files.ready(s)

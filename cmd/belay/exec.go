@@ -35,6 +35,7 @@ folder if that is in the sandbox's workspace, and exits as "belay run" does.`,
 }
 
 func execIn(name string, args []string) (int, error) {
+	caught := catchSignalsSoon()
 	session, err := control.Find(name)
 	if err != nil {
 		return statusFailed, err
@@ -48,7 +49,7 @@ func execIn(name string, args []string) (int, error) {
 	if term := os.Getenv("TERM"); term != "" {
 		request.Env = []string{"TERM=" + term} // this terminal may be of another kind than the sandbox's first
 	}
-	signals := catchSignals()
+	signals := caught()
 	var result control.ExecResult
 	if err = conn.Send(request, 0, 1, 2); err == nil {
 		go func() {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"runtime/debug"
 	"strconv"
 	"strings"
 	"syscall"
@@ -71,16 +72,21 @@ func (f *runFlags) run(g *globals, args []string) error {
 		args = []string{rootfs.Shell()}
 		f.config.Policy.Command = args
 	}
+	// The first collection would fall in the middle of the start.
+	percent := debug.SetGCPercent(-1)
+	time.AfterFunc(100*time.Millisecond, func() { debug.SetGCPercent(percent) })
+
+	c := sandbox.Cmd{Args: args, Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr, Agent: true}
+	var more []os.Signal
+	if isTerminal(os.Stdin) || isTerminal(os.Stderr) {
+		c.Suspend, more = stopSelf, []os.Signal{syscall.SIGTSTP}
+	}
+	signals := catchSignalsSoon(more...)
 	s, err := sandbox.Start(context.Background(), f.config)
 	if err != nil {
 		return exitWith(statusFailed, err)
 	}
-	c := sandbox.Cmd{Args: args, Dir: startDir(s), Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr, Agent: true}
-	if isTerminal(os.Stdin) || isTerminal(os.Stderr) {
-		c.Suspend, c.Signals = stopSelf, catchSignals(syscall.SIGTSTP)
-	} else {
-		c.Signals = catchSignals()
-	}
+	c.Dir, c.Signals = startDir(s), signals()
 	status, err := s.Run(context.Background(), c)
 	return f.finish(s, status, err)
 }

@@ -23,6 +23,29 @@ func catchSignals(more ...os.Signal) <-chan os.Signal {
 	return caught
 }
 
+// catchSignalsSoon is catchSignals in the background, as that takes half a millisecond. Until the result is
+// called for, signals have their usual effect.
+func catchSignalsSoon(more ...os.Signal) func() <-chan os.Signal {
+	result := make(chan (<-chan os.Signal))
+	go func() {
+		for caught := catchSignals(more...); ; {
+			select {
+			case result <- caught:
+				return
+			case sig := <-caught:
+				switch sig {
+				case unix.SIGTSTP:
+					stopSelf()
+				case unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM:
+					signal.Reset(sig)
+					_ = unix.Kill(os.Getpid(), sig.(syscall.Signal))
+				}
+			}
+		}
+	}()
+	return func() <-chan os.Signal { return <-result }
+}
+
 // stopSelf does what Ctrl-Z does by default, and returns after `fg` or `bg`. Go has no way to give a signal back to
 // the kernel, so the handler is set aside by hand. The whole job stops, for the shell waits on all of a pipeline.
 func stopSelf() {
