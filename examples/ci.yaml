@@ -1,6 +1,6 @@
 # An unattended job on a Go repository: bounded, and unable to push or to edit its own pipeline.
-#   belay run --policy examples/ci.yaml --no-ask --fail-on-deny -- make test
-extends: [go, strict]
+#   belay run --policy examples/ci.yaml --no-ask --fail-on-deny -- claude -p "make the tests pass"
+extends: [go, claude-code, strict]
 
 filesystem:
   rules:

@@ -42,15 +42,14 @@ func (p *Policy) Command(x Exec) Decision {
 }
 
 func (r *CommandRule) matchesArguments(argv []string) bool {
-	wanted, flagged, flagsEnded := r.args, len(r.flags) == 0, false
-	for i, arg := range argv {
-		if i == 0 {
-			// git-push, in git's own folder, is git push.
-			var dashed bool
-			if arg, dashed = strings.CutPrefix(baseName(arg), "git-"); !dashed || !r.command.match("git") {
-				continue
-			}
+	args := argv[min(1, len(argv)):]
+	if len(argv) > 0 && r.command.match("git") {
+		if name, dashed := strings.CutPrefix(baseName(argv[0]), "git-"); dashed { // git-push, in git's own folder, is git push
+			args = append([]string{name}, args...)
 		}
+	}
+	wanted, flagged, flagsEnded := r.args, len(r.flags) == 0, false
+	for _, arg := range args {
 		switch {
 		case arg == "--" && !flagsEnded:
 			flagsEnded = true
@@ -60,7 +59,28 @@ func (r *CommandRule) matchesArguments(argv []string) bool {
 			wanted = wanted[1:]
 		}
 	}
-	return len(wanted) == 0 && flagged
+	return len(wanted) == 0 && flagged && (r.subcommand == nil || r.matchesSubcommand(args))
+}
+
+// matchesSubcommand does not know which flags take a value, so a word after a flag may be the subcommand or not. A
+// rule that restricts tries both readings, and one that allows matches neither.
+func (r *CommandRule) matchesSubcommand(args []string) bool {
+	mayBeValue := false
+	for _, arg := range args {
+		switch {
+		case strings.HasPrefix(arg, "-"):
+			mayBeValue = !strings.HasPrefix(arg, "--") || !strings.Contains(arg, "=")
+		case !mayBeValue:
+			return r.subcommand.match(arg)
+		case r.Decision == Allow:
+			return false
+		case r.subcommand.match(arg):
+			return true
+		default:
+			mayBeValue = false
+		}
+	}
+	return false
 }
 
 // hasFlag reports whether arg is one of flags: alone, with a value, or in a bundle such as -fu.

@@ -33,6 +33,19 @@ approvals: {commands: [[npm, publish, --dry-run], [git, push, -f]]}`)
 	}
 }
 
+func TestSubcommandIsNeverHiddenByAFlagsValue(t *testing.T) {
+	p := policyOf(t, `commands: {default: ask, rules: [{command: git, subcommand: push, decision: deny}, {command: git, subcommand: [status, stash], decision: allow}]}`)
+	for line, want := range map[string]Effect{
+		"git push": Deny, "git -C stash push": Deny, "git -p -C a -c b=c push": Deny, "git -C -- -C status push": Deny, "git -C - push": Deny,
+		"git --git-dir=a push": Deny, "git push stash": Deny, "git stash push": Allow, "git --git-dir=a status push": Allow,
+		"git -C a stash push": Ask, "git -C status gc": Ask, "git log push": Ask, "git": Ask,
+	} {
+		if d := p.Command(Exec{Argv: strings.Fields(line)}); d.Effect != want {
+			t.Errorf("%s: got %+v, want %s", line, d, want)
+		}
+	}
+}
+
 func TestProgramIsKnownByItsFileNotItsClaim(t *testing.T) {
 	p := policyOf(t, `commands: {default: ask, agents: [claude], rules: [{command: rm, decision: deny},
 		{command: git, args: [push], decision: deny}, {command: [ls, python3], decision: allow}]}`)
@@ -58,7 +71,7 @@ func TestProgramIsKnownByItsFileNotItsClaim(t *testing.T) {
 
 func TestShadowedCommandRulesAreFound(t *testing.T) {
 	const broad, narrow = "{command: [git, hg], args: [push], decision: allow}", "{command: git, args: [push, main], flags: [-f], decision: deny}"
-	for rules, want := range map[string]int{broad + "," + narrow: 1, narrow + "," + broad: 0} {
+	for rules, want := range map[string]int{broad + "," + narrow: 1, narrow + "," + broad: 0, "{command: git, subcommand: push, decision: deny}," + narrow: 0} {
 		if got := policyOf(t, "commands: {rules: ["+rules+"]}").shadowed(); len(got) != want {
 			t.Errorf("%s: %v", rules, got)
 		}

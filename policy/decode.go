@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"encoding/base64"
 	"fmt"
 	"reflect"
@@ -48,13 +49,15 @@ func isMapping(t reflect.Type) bool {
 	return t.Kind() == reflect.Struct && t.Field(0).Tag.Get("key") != ""
 }
 
-// hasOrigin reports whether a list's entries keep their own Origin.
-func hasOrigin(t reflect.Type) bool {
-	if !isMapping(t) {
-		return false
+// originOf returns the field in which an entry of a list notes where it was written, or nil if it has none.
+func originOf(entry reflect.Value) *Origin {
+	if isMapping(entry.Type()) {
+		if field := entry.FieldByName("Origin"); field.IsValid() {
+			at, _ := reflect.TypeAssert[*Origin](field.Addr())
+			return at
+		}
 	}
-	_, ok := t.FieldByName("Origin")
-	return ok
+	return nil
 }
 
 // A setting names a value outside any list, or with item one item of a list or one name in a map.
@@ -141,16 +144,19 @@ func items(n *yaml.Node) []*yaml.Node {
 // list puts the items of n in front of those of the lower layers.
 func (d *decoder) list(n *yaml.Node, v reflect.Value, k key) {
 	nodes := items(n)
-	if len(nodes) == 0 && (k.required || v.Type() == reflect.TypeFor[Argv]() || oneOf(k.name, "ports", "methods", "paths", "detect")) {
+	if len(nodes) == 0 && (k.required || v.Type() == reflect.TypeFor[Argv]() || oneOf(k.name, "subcommand", "ports", "methods", "paths", "detect")) {
 		d.fail(n, "name at least one, or remove the entry", "%s is an empty list", k.path)
 	}
-	if n.Kind == yaml.ScalarNode && k.name == "args" && strings.ContainsAny(strings.TrimSpace(n.Value), " \t") {
+	if n.Kind == yaml.ScalarNode && oneOf(k.name, "args", "subcommand") && strings.ContainsAny(strings.TrimSpace(n.Value), " \t") {
 		d.fail(n, "write a list, such as [push, origin]", "%s holds several words, and would match only one argument that has them all", k.path)
 	}
-	list, placed := reflect.MakeSlice(v.Type(), len(nodes), len(nodes)+v.Len()), hasOrigin(v.Type().Elem())
+	list := reflect.MakeSlice(v.Type(), len(nodes), len(nodes)+v.Len())
 	for i, item := range nodes {
 		e := list.Index(i)
-		if d.value(item, e, k) && !placed {
+		ok := d.value(item, e, k)
+		if at := originOf(e); at != nil {
+			*at = d.at(cmp.Or(item.Alias, item))
+		} else if ok {
 			d.origins[setting{k.path, itemName(e)}] = d.at(item)
 		}
 	}
@@ -180,11 +186,8 @@ func (d *decoder) permissions(n *yaml.Node, v reflect.Value, k key) {
 
 func (d *decoder) isMap(n *yaml.Node, k key, example string) bool {
 	if n.Kind != yaml.MappingNode {
-		what := k.path
-		if what == "" {
-			what = "a policy"
-		}
-		d.fail(n, fmt.Sprintf(`write keys such as "%s: ...", with a space after the colon and no dash before`, example), "%s must be a mapping", what)
+		d.fail(n, fmt.Sprintf(`write keys such as "%s: ...", with a space after the colon and no dash before`, example),
+			"%s must be a mapping", cmp.Or(k.path, "a policy"))
 	}
 	return n.Kind == yaml.MappingNode
 }

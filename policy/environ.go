@@ -16,8 +16,7 @@ func harmless(name string) bool {
 // Environ returns what the sandbox gets of the host's environment, and env.set, as sorted NAME=value pairs.
 // The variable of a credential is left out whatever env.pass says, since it holds the real value.
 func (p *Policy) Environ(host []string) []string {
-	pass, _ := compileGlobs(p.Env.Pass) // checked when they were decoded
-	deny, _ := compileGlobs(p.Env.Deny)
+	pass, deny := globsOf(p.Env.Pass...), globsOf(p.Env.Deny...)
 	vars := map[string]string{}
 	for _, pair := range slices.Backward(host) { // the first of two wins, as in getenv
 		if name, value, ok := strings.Cut(pair, "="); ok && (harmless(name) || pass.match(name)) && !deny.match(name) {
@@ -27,7 +26,7 @@ func (p *Policy) Environ(host []string) []string {
 	for _, c := range p.Credentials {
 		delete(vars, c.Env)
 	}
-	if p.guardsHusky {
+	if hooks := subjectOf(".husky/_", true); p.repo.husky && p.guardsHost(&hooks) {
 		vars["HUSKY"] = "0" // or npm install fails when husky rewrites its hooks
 	}
 	maps.Copy(vars, p.Env.Set)

@@ -7,6 +7,8 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+
+	"github.com/belay-sandbox/belay/internal/hostexec"
 )
 
 // Words returns the operation of a test and its target, as in "read" and ".env".
@@ -64,7 +66,7 @@ func (p *Policy) explainPath(target string, perm Perm) Decision {
 	}
 	var mount Mount
 	for _, m := range p.Filesystem.Mounts {
-		if within(path, m.Path) && len(m.Path) > len(mount.Path) {
+		if hostexec.Within(path, m.Path) && len(m.Path) > len(mount.Path) {
 			mount = m
 		}
 	}

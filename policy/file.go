@@ -3,6 +3,8 @@ package policy
 import (
 	"slices"
 	"strings"
+
+	"github.com/belay-sandbox/belay/internal/hostexec"
 )
 
 // An Entry is a name in the workspace, which need not exist.
@@ -30,15 +32,15 @@ func (p *Policy) byRules(s *subject, e Entry, perm Perm) (d Decision, final bool
 	switch f := &p.Filesystem; {
 	case f.Workspace == AccessNone:
 		return Decision{Deny, "filesystem.workspace", "the workspace is not mounted", "set filesystem.workspace to ro or rw"}, true
-	case p.trash.matches(s) || e.Link != "" && p.trash.reaches(e.Path):
+	case p.trash.hold(s.path) || e.Link != "" && p.trash.reach(e.Path):
 		return Decision{Deny, "filesystem.soft_delete", "the trash is out of the sandbox's reach", "use belay trash, outside the sandbox"}, true
 	case perm == Read:
 	case f.ReadOnly:
 		return Decision{Deny, "filesystem.read_only", "the workspace is read-only", "run without filesystem.read_only"}, true
-	case p.ownFiles.matches(s) || !e.Dir && p.ownFiles.reaches(e.Path): // a file on the way could be a symlink
+	case p.ownFiles.hold(s.path) || !e.Dir && p.ownFiles.reach(e.Path): // a file on the way could be a symlink
 		return policyFileRefusal(s, perm), true
 	}
-	if p.unprotected.matches(s) {
+	if p.isUnprotected(s.path) {
 		return Decision{Effect: Allow, Rule: "filesystem.unprotected"}, true
 	}
 	n := p.ruleFor(s)
@@ -68,6 +70,10 @@ func policyFileRefusal(s *subject, perm Perm) Decision {
 	return Decision{Deny, "policy", "belay's policy and log cannot be changed from inside the sandbox", "change it outside the sandbox"}
 }
 
+func (p *Policy) isUnprotected(path string) bool {
+	return slices.ContainsFunc(p.Filesystem.Unprotected, func(dir string) bool { return hostexec.Within(path, dir) })
+}
+
 // ruleFor returns an index into fileRules, of which the last is the default.
 func (p *Policy) ruleFor(s *subject) int {
 	if n := p.filePatterns.first(s); n >= 0 {
@@ -90,7 +96,7 @@ func (p *Policy) Hidden(e Entry) bool {
 		return false
 	}
 	s := subjectOf(e.Path, e.Dir)
-	return p.trash.matches(&s) || p.fileRules[p.ruleFor(&s)].hidden && !p.unprotected.matches(&s)
+	return p.trash.hold(s.path) || p.fileRules[p.ruleFor(&s)].hidden && !p.isUnprotected(s.path)
 }
 
 // Keeps reports whether the trash should keep what is lost at a path: whether soft_delete.exclude leaves it in.
@@ -137,18 +143,17 @@ func (p *Policy) Carry(from, to Entry) Decision {
 // SameBeneath reports that a folder can be renamed without looking into it: Carry would allow whatever it holds.
 func (p *Policy) SameBeneath(from, to string) bool {
 	movable := func(r *fileRule) bool { return r.allow&(Create|Delete) == Create|Delete }
-	if !movable(&p.fileRules[len(p.fileRules)-1]) || p.Filesystem.ReadOnly {
+	if !movable(&p.fileRules[len(p.fileRules)-1]) || p.Filesystem.ReadOnly || p.unmoors(from, to) {
 		return false
 	}
 	for _, dir := range [...]string{from, to} {
-		if p.trash.reaches(dir) || p.ownFiles.reaches(dir) || p.unprotected.reaches(dir) ||
-			p.Filesystem.Guards.HostExecuted.Enabled && (inGitFolder(dir) || p.hostExecuted.reaches(dir)) ||
+		if p.trash.reach(dir) || p.ownFiles.reach(dir) || paths(p.Filesystem.Unprotected).reach(dir) ||
+			p.Filesystem.Guards.HostExecuted.Enabled && (inGitFolder(dir) || p.reachesHostExecuted(dir)) ||
 			slices.ContainsFunc(p.filePatterns, func(c choice) bool { return !movable(&p.fileRules[c.rule]) && c.progress(dir) != 0 }) {
 			return false
 		}
 	}
-	lists := guardLists()
-	for _, list := range [...]pattern{p.filePatterns, p.secretsExcept, p.hostExecutedExcept, lists.secrets, lists.notSecrets, lists.thirdParty} {
+	for _, list := range [...]pattern{p.filePatterns, p.secretsExcept, p.hostExecutedExcept, secrets.pattern(), notSecrets.pattern(), thirdParty.pattern()} {
 		if !list.sameBeneath(from, to) {
 			return false
 		}

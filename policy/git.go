@@ -1,17 +1,12 @@
 package policy
 
 import (
-	"bytes"
-	"path/filepath"
 	"slices"
 	"strings"
 )
 
 // Git on the host obeys a few files in every git folder. A git folder is known by its name, .git or NAME.git,
 // and no other folder can be made into one, because it cannot get a HEAD.
-
-// MaxJudged is the largest content that Content accepts, in bytes.
-const MaxJudged = 1 << 20
 
 // A gitRole is what a path means to git.
 type gitRole uint8
@@ -22,6 +17,8 @@ const (
 	gitPointer           // .git itself, which as a file names the real folder
 	gitStrayHead         // a HEAD outside any git folder
 	gitTodo
+	gitStrategy // of an unfinished rebase
+	gitOptions  // of an unfinished cherry-pick or revert
 	gitCommonDir
 	gitConfig
 	gitHooks // the folder
@@ -91,6 +88,10 @@ func roleInGitFolder(path string) gitRole {
 		return gitCommonDir
 	case strings.EqualFold(path, "rebase-merge/git-rebase-todo"):
 		return gitTodo
+	case strings.EqualFold(path, "rebase-merge/strategy"):
+		return gitStrategy
+	case strings.EqualFold(path, "sequencer/opts"):
+		return gitOptions
 	case !strings.EqualFold(first, "modules") && !strings.EqualFold(first, "worktrees"):
 		return gitData
 	}
@@ -117,23 +118,23 @@ func isHookName(name string) bool {
 }
 
 // gitRefusal says why an entry's name and kind alone rule out a change, if they do.
-func gitRefusal(e Entry, perm Perm) string {
+func gitRefusal(e Entry, perm Perm) (reason, hint string) {
 	role := gitRoleOf(e.Path)
 	switch {
 	case perm != Delete && e.Link != "" && hasSuffixFold(e.Path, ".git"):
-		return "git on the host would take this symlink for a git folder, and it could lead to one that is not guarded"
+		return "git on the host would take this symlink for a git folder, and it could lead to one that is not guarded", hostExecutedHint
 	case role == gitNothing || role == gitStrayHead:
 	case role == gitHook && perm != Delete:
-		return "git on the host runs its hooks, so not even a git checkout may change them"
+		return "git on the host runs its hooks, so not even a git checkout may change them", hostExecutedHint
 	case perm != Delete && e.Link != "" && !isSymlinkProbe(e):
-		return "git on the host would follow a symlink in its folder to a place that is not guarded"
+		return "git on the host would follow a symlink in its folder to a place that is not guarded", hostExecutedHint
 	case !inRootRepository(e.Path):
 	case len(e.Path) == len(".git") && !e.Dir:
-		return "it tells git on the host where the workspace's repository is"
-	case perm == Delete && !e.Own && role >= gitPointer && role != gitTodo && belongsToRoot(e.Path):
-		return "the workspace's own repository keeps its hooks and its config"
+		return "it tells git on the host where the workspace's repository is", outsideHint
+	case perm == Delete && !e.Own && role >= gitPointer && belongsToRoot(e.Path):
+		return "the workspace's own repository keeps its hooks and its config", outsideHint
 	}
-	return ""
+	return "", ""
 }
 
 // belongsToRoot tells the root repository's own files from those of its submodules and worktrees, which come and go.
@@ -146,149 +147,4 @@ func belongsToRoot(path string) bool {
 // isSymlinkProbe recognises the link with which git init finds out whether symlinks work.
 func isSymlinkProbe(e Entry) bool {
 	return e.Link == "testing" && matchGlob("t??????", baseName(e.Path), false)
-}
-
-// JudgesContent reports whether a file at path may only hold what Content allows.
-func (p *Policy) JudgesContent(path string) bool {
-	role := gitRoleOf(path)
-	if role < gitPointer || role > gitConfig {
-		return false
-	}
-	s := subjectOf(path, false)
-	return p.guardsHost(&s) && !p.unprotected.matches(&s) && (role != gitStrayHead || !guardLists().thirdParty.matches(&s))
-}
-
-// Content decides whether the file at path may go from one content to another. A new file has none before.
-func (p *Policy) Content(path string, before, after []byte) Decision {
-	reason, line := "", strings.TrimRight(string(after), "\r\n")
-	switch role := gitRoleOf(path); {
-	case len(after) == 0 || !p.JudgesContent(path):
-	case len(after) > MaxJudged:
-		reason = "git on the host obeys this file, and it is too large to check"
-	case role == gitConfig && !isRefContent(path, line):
-		reason = p.configRefusal(path, before, after)
-	case role == gitCommonDir:
-		worktrees := filepath.Dir(filepath.Dir(path))
-		if line != "../.." || !strings.EqualFold(baseName(worktrees), "worktrees") || !p.isGuardedGitFolder(filepath.Dir(worktrees)) {
-			reason = "commondir may only lead from a linked worktree to its own repository"
-		}
-	case role == gitPointer && !bytes.Equal(before, after):
-		if folder, ok := p.pointee(path, after); !ok || !p.isGuardedGitFolder(folder) {
-			reason = "a .git file may only point to a guarded git folder in the workspace"
-		}
-	case role == gitStrayHead && looksLikeHead(after) && !looksLikeHead(before):
-		d := hostExecutedRefusal("this HEAD would make its folder a bare repository, whose config and hooks git on the host obeys")
-		d.Hint = "give a bare repository a name that ends in .git, or add the folder to filesystem.guards.host_executed.except"
-		return d
-	case role == gitTodo && addsExec(before, after):
-		reason = "git rebase --continue on the host would run this exec line"
-	}
-	if reason != "" {
-		return hostExecutedRefusal(reason)
-	}
-	return Decision{Effect: Allow, Rule: hostExecutedRule}
-}
-
-// CarriedContent is Content for a file that gets a new path because a folder above it is renamed.
-func (p *Policy) CarriedContent(from, to string, content []byte) Decision {
-	if !p.JudgesContent(from) {
-		return p.Content(to, nil, content)
-	}
-	if gitRoleOf(to) == gitConfig && p.JudgesContent(to) && p.treeStrays(from, to, content) {
-		return hostExecutedRefusal("from there, this config's core.worktree would have git on the host write to another place")
-	}
-	return p.Content(to, content, content)
-}
-
-// isRefContent recognises a submodule's branch that is called "config", or its reflog. With no section
-// in it, it sets nothing.
-func isRefContent(path, content string) bool {
-	return strings.Contains(path, "/refs/") && looksLikeHead([]byte(content)) && !strings.Contains(content, "[")
-}
-
-func looksLikeHead(content []byte) bool {
-	const sha1Digits = 40
-	return bytes.HasPrefix(content, []byte("ref:")) ||
-		len(content) >= sha1Digits && len(bytes.Trim(content[:sha1Digits], "0123456789abcdefABCDEF")) == 0
-}
-
-func addsExec(before, after []byte) bool {
-	known := map[string]bool{}
-	for line := range strings.Lines(string(before)) {
-		known[strings.TrimSpace(line)] = true
-	}
-	for line := range strings.Lines(string(after)) {
-		if words := strings.Fields(line); len(words) > 0 && (words[0] == "exec" || words[0] == "x") && !known[strings.TrimSpace(line)] {
-			return true
-		}
-	}
-	return false
-}
-
-// follow returns the workspace path to which target leads from dir, if it leads into the workspace.
-func (p *Policy) follow(dir, target string) (string, bool) {
-	// A ".." after a name could leave through a symlink.
-	if strings.ContainsAny(target, "\x00\n") || strings.Contains("/"+trimParents(target)+"/", "/../") {
-		return "", false
-	}
-	root := filepath.Join("/", p.workspace)
-	if !filepath.IsAbs(target) {
-		base := filepath.Join(root, dir)
-		if p.gitFolder != "" && inRootRepository(dir) {
-			base = p.gitFolder + dir[len(".git"):]
-		}
-		target = filepath.Join(base, target)
-	}
-	if rest, ok := beneath(p.gitFolder, target); ok {
-		return filepath.Join(".git", rest), true
-	} else if rest, ok := beneath(root, target); ok {
-		return rest, true
-	}
-	return beneath(p.Filesystem.MountAt, target)
-}
-
-func trimParents(path string) string {
-	for path == ".." || strings.HasPrefix(path, "../") {
-		path = path[min(len(path), 3):]
-	}
-	return path
-}
-
-// beneath returns path as seen from root, if it is root or lies in it.
-func beneath(root, path string) (string, bool) {
-	rest, err := filepath.Rel(root, path)
-	return rest, root != "" && err == nil && filepath.IsLocal(rest)
-}
-
-// pointee returns the workspace folder that a .git file names. A relative path must go straight up to a git folder:
-// then it leads to one wherever the file is moved, and past nothing that could be a symlink.
-func (p *Policy) pointee(path string, content []byte) (string, bool) {
-	target, ok := strings.CutPrefix(strings.TrimRight(string(content), "\r\n"), "gitdir: ")
-	first, _, _ := strings.Cut(trimParents(target), "/")
-	folder, inWorkspace := p.follow(filepath.Dir(path), target)
-	_, holdsRepository := beneath(p.workspace, p.gitFolder)
-	// In a linked worktree, a submodule has no such way to its git folder.
-	direct := filepath.IsAbs(target) || hasSuffixFold(first, ".git") || p.gitFolder != "" && !holdsRepository && inRootRepository(folder)
-	return folder, ok && inWorkspace && direct
-}
-
-// LeadsThrough returns the folder, if any, in which a .git file with this content has git look for a git folder.
-// What Content says of the file holds only while no symlink is on the way to that folder.
-func (p *Policy) LeadsThrough(path string, content []byte) string {
-	folder, ok := p.pointee(path, content)
-	if !ok || gitRoleOf(path) != gitPointer || !bytes.HasPrefix(content, []byte("gitdir: /")) {
-		return ""
-	}
-	for inGitFolder(folder) {
-		folder = filepath.Dir(folder)
-	}
-	if folder == "." {
-		return ""
-	}
-	return folder
-}
-
-func (p *Policy) isGuardedGitFolder(folder string) bool {
-	hook := subjectOf(folder+"/hooks/pre-commit", false)
-	return gitRoleOf(folder+"/config") == gitConfig && p.JudgesContent(folder+"/config") && p.guardsHost(&hook)
 }

@@ -26,16 +26,10 @@ const harmlessKeys = `core.{repositoryformatversion,filemode,bare,logallrefupdat
 	gc.{auto,autodetach} maintenance.{auto,strategy} receive.denycurrentbranch
 	lfs.repositoryformatversion lfs.*.{access,locksverify} filter.lfs.required`
 
-var harmlessGitKeys = sync.OnceValue(func() globs {
-	g, err := compileGlobs(strings.Fields(harmlessKeys))
-	if err != nil {
-		panic(err) // the list is a constant
-	}
-	return g
-})
+var harmlessGitKeys = sync.OnceValue(func() globs { return globsOf(strings.Fields(harmlessKeys)...) })
 
 // configRefusal says what is wrong with the settings that after adds to a git config, if anything is.
-func (p *Policy) configRefusal(path string, before, after []byte) string {
+func configRefusal(before, after []byte, harmless func(gitconfig.Entry) bool) string {
 	entries, err := gitconfig.Parse(after)
 	if err != nil {
 		return "git on the host obeys this config, and " + err.Error()
@@ -46,7 +40,7 @@ func (p *Policy) configRefusal(path string, before, after []byte) string {
 		known[e] = true
 	}
 	for _, e := range entries {
-		if !known[e] && !p.isHarmless(path, e) {
+		if !known[e] && !harmless(e) {
 			return fmt.Sprintf("git on the host obeys this config, and %.100q with this value is not known to be harmless", e.Key)
 		}
 	}
@@ -81,7 +75,7 @@ func (p *Policy) isSubmoduleTree(config, value string) bool {
 	tree, inWorkspace := p.follow(filepath.Dir(config), value)
 	below, inRepository := beneath(repository, tree)
 	return inWorkspace && inRepository && below != "." && strings.Contains("/"+rest, "/modules/") &&
-		!inGitFolder(tree) && !p.hostExecuted.reaches(tree)
+		!inGitFolder(tree) && !p.reachesHostExecuted(tree)
 }
 
 // treeStrays reports whether moving a config takes its core.worktree from an allowed place to another.

@@ -1,49 +1,44 @@
 package policy
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 
 	"github.com/belay-sandbox/belay/internal/gitconfig"
+	"github.com/belay-sandbox/belay/internal/hostexec"
 )
 
 // A repository is what the host_executed guard must learn from the disk, once, when a policy is loaded.
 type repository struct {
 	workspace string
-	folder    string   // the host path of the git folder that holds the config and the hooks
-	obeyed    []string // workspace paths that git runs or includes, outside that folder
-	husky     bool     // it keeps hooks in .husky
+	folder    string // the host path of the git folder that holds the config and the hooks
+	outside   bool   // that folder is not in the workspace, as with a linked worktree
+	obeyed    paths  // what git runs or includes, outside that folder
+	husky     bool   // it keeps hooks in .husky
 	visited   int
 	err       error // the scan is incomplete
 }
 
-// scanRepository looks at the workspace's repository. What cannot be read, git cannot obey either.
-func scanRepository(workspace string) *repository {
-	r := &repository{workspace: workspace}
-	if workspace == "" {
-		return r
-	}
+// scan looks at the workspace's repository. What cannot be read, git cannot obey either.
+func (r *repository) scan(workspace string) {
+	r.workspace = workspace
 	own := filepath.Join(workspace, ".git")
 	if target, ok := strings.CutPrefix(r.read(own), "gitdir: "); ok {
 		own = r.resolve(workspace, target)
 	}
 	r.folder = r.resolve(own, r.read(own+"/commondir"))
-	xdg := os.Getenv("XDG_CONFIG_HOME")
-	if xdg == "" {
-		xdg = "~/.config"
-	}
+	r.outside, r.husky = !hostexec.Within(r.folder, workspace), exists(workspace+"/.husky")
+	xdg := cmp.Or(os.Getenv("XDG_CONFIG_HOME"), "~/.config")
 	for _, config := range []string{xdg + "/git/config", "~/.gitconfig", r.folder + "/config", own + "/config.worktree"} {
 		r.config(r.resolve(workspace, config))
 	}
 	r.hooks(r.folder + "/hooks")
-	_, err := os.Lstat(workspace + "/.husky")
-	r.husky = err == nil
-	return r
 }
 
 func (r *repository) resolve(dir, path string) string {
@@ -85,8 +80,8 @@ func (r *repository) hooks(dir string) {
 // obey notes a path, and where its symlinks lead, if they are in the workspace.
 func (r *repository) obey(path string) {
 	real, _ := filepath.EvalSymlinks(path)
-	for _, path := range []string{path, real} {
-		if rel, ok := beneath(r.workspace, path); ok && rel != "." && gitRoleOf(rel) < gitConfig {
+	for _, rel := range slices.Compact(pathsIn(r.workspace, path, real)) {
+		if gitRoleOf(rel) < gitConfig {
 			r.obeyed = append(r.obeyed, rel)
 		}
 	}
@@ -100,18 +95,9 @@ func (r *repository) failed(err error) {
 	}
 }
 
-// read returns the start of a file without its last newline. It does not wait on a FIFO.
+// read returns the start of a file without its last newline.
 func (r *repository) read(path string) string {
-	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
-	if err != nil {
-		r.failed(err)
-		return ""
-	}
-	defer file.Close()
-	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
-		return ""
-	}
-	data, err := io.ReadAll(io.LimitReader(file, MaxJudged))
+	data, err := readRegular(path)
 	r.failed(err)
 	return strings.TrimRight(string(data), "\r\n")
 }

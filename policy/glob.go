@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -11,20 +12,20 @@ import (
 // They know *, ?, [a-z], {a,b} and the backslash, and work on bytes, as git does.
 type globs []string
 
-func compileGlobs(texts []string) (all globs, _ error) {
-	for _, text := range texts {
-		choices, err := expandBraces(text)
-		if err != nil {
-			return nil, err
-		}
-		for _, glob := range choices {
-			if err := checkGlob(glob); err != nil {
-				return nil, err
-			}
-		}
-		all = append(all, choices...)
+func compileGlobs(text string) (globs, error) {
+	choices, err := expandBraces(text)
+	for _, glob := range choices {
+		err = cmp.Or(err, checkGlob(glob))
 	}
-	return all, nil
+	return choices, err
+}
+
+// globsOf joins checked globs.
+func globsOf(texts ...string) (all globs) {
+	for _, text := range texts {
+		all = append(all, checked(compileGlobs(text))...)
+	}
+	return all
 }
 
 func (g globs) match(text string) bool {

@@ -7,6 +7,8 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+
+	"github.com/belay-sandbox/belay/internal/hostexec"
 )
 
 // A Grant is one thing that a workspace's belay.yaml permits beyond the same policy without it.
@@ -82,7 +84,8 @@ func (p *Policy) widens(base *Settings, l leaf, v reflect.Value) bool {
 	case Home:
 		return x != HomeSession && (x != HomeWorkspace || base.Filesystem.Home == HomeSession)
 	}
-	switch trust := l.tag.Get("trust"); {
+	trust := l.tag.Get("trust")
+	switch {
 	case l.path == "filesystem.mount_at":
 		// Over the home or a system folder, the repository would stand in for the agent's own files.
 		top, _, _ := strings.Cut(v.String()[min(1, v.Len()):], "/")
@@ -99,7 +102,7 @@ func (p *Policy) widens(base *Settings, l leaf, v reflect.Value) bool {
 	if l.path == "limits.pids" {
 		now, was = cmp.Or(now, DefaultPids), cmp.Or(was, DefaultPids)
 	}
-	if l.tag.Get("trust") == "higher" {
+	if trust == "higher" {
 		return now < was || was == 0
 	}
 	if rate, ok := v.Interface().(Rate); ok && was != 0 && rate.Count > base.Network.Rate.Count {
@@ -129,10 +132,7 @@ func fileRuleWidens(base *Settings, earlier map[string]bool, r FileRule) bool {
 			return false
 		}
 	}
-	if base.Filesystem.Workspace == AccessRW {
-		return false
-	}
-	return exceeds(FileRule{Permissions: Read})
+	return base.Filesystem.Workspace != AccessRW && exceeds(FileRule{Permissions: Read})
 }
 
 // fixedPart returns the folder, as "/a/b", in which everything that a pattern matches lies.
@@ -145,28 +145,23 @@ func fixedPart(pattern string) string {
 	return strings.ToLower(filepath.Clean("/" + pattern))
 }
 
-func within(path, dir string) bool {
-	return strings.HasPrefix(path+"/", strings.TrimSuffix(dir, "/")+"/")
-}
-
-func overlapping(a, b string) bool { return within(a, b) || within(b, a) }
+func overlapping(a, b string) bool { return hostexec.Within(a, b) || hostexec.Within(b, a) }
 
 // commandRuleWidens takes a rule that allows to overlap any other: through a symlink, one program has two names.
 func commandRuleWidens(base *Settings, earlier []CommandRule, r CommandRule) bool {
-	order := []Effect{Deny, Ask, Allow}
-	exceeds := func(e Effect) bool { return slices.Index(order, r.Decision) > slices.Index(order, e) }
 	for _, b := range base.Commands.Rules {
 		same := func(e CommandRule) bool {
-			return slices.Equal(e.Command, b.Command) && slices.Equal(e.Args, b.Args) && slices.Equal(e.Flags, b.Flags)
+			return slices.Equal(e.Command, b.Command) && slices.Equal(e.Args, b.Args) && slices.Equal(e.Flags, b.Flags) &&
+				slices.Equal(e.Subcommand, b.Subcommand) && (e.Subcommand == nil || (e.Decision == Allow) == (b.Decision == Allow))
 		}
-		if exceeds(b.Decision) && (r.Decision == Allow || shareName(r.Command, b.Command)) && !slices.ContainsFunc(earlier, same) {
+		if r.Decision.laxer(b.Decision) && (r.Decision == Allow || shareName(r.Command, b.Command)) && !slices.ContainsFunc(earlier, same) {
 			return true
 		}
 		if same(r) {
 			return false
 		}
 	}
-	return exceeds(base.Commands.Default)
+	return r.Decision.laxer(base.Commands.Default)
 }
 
 func shareName(a, b []string) bool {
@@ -194,11 +189,6 @@ func hostRuleWidens(base *Settings, r HostRule) bool {
 		covered = true
 	}
 	return !covered
-}
-
-// domainCovers reports whether every name that narrow matches is matched by wide.
-func domainCovers(wide, narrow string) bool {
-	return wide == narrow || strings.HasPrefix(wide, "*.") && strings.HasSuffix(narrow, wide[1:])
 }
 
 func subset[T comparable](part, whole []T) bool {
@@ -232,81 +222,4 @@ func (p *Policy) grant(l leaf, line line) Grant {
 	}
 	g.Danger = p.danger(l.path, line.value.Interface(), path)
 	return g
-}
-
-// danger says how a grant could cost more than it seems to. path is the host path in it, if any.
-func (p *Policy) danger(key string, value any, path string) string {
-	switch x := value.(type) {
-	case Mount:
-		if danger := p.pathDanger(path); x.Access != AccessTmpfs && danger != "" {
-			return danger
-		} else if x.Access == AccessRW {
-			return "files of the host can be changed, with no undo"
-		}
-	case Credential:
-		if x.Command != nil {
-			return "runs this command on the host, outside the sandbox"
-		}
-		return "sends a secret of yours to these hosts"
-	case HostRule:
-		if x.Private || x.CIDR.IsValid() {
-			return "can reach your own machine or network"
-		} else if acceptsUploads(x) {
-			return "anyone can receive data there"
-		}
-	case Home:
-		return "shares a home, and the logins in it, with other workspaces"
-	}
-	name, _ := value.(string)
-	secret := func(word string) bool { return strings.Contains(strings.ToUpper(name), word) }
-	switch {
-	case key == "filesystem.sockets":
-		return cmp.Or(p.pathDanger(path), "whatever listens there acts outside the sandbox")
-	case key == "filesystem.home_copy":
-		return "files from your home can be read"
-	case key == "filesystem.home_logins":
-		return "can read and replace a login that other workspaces use"
-	case key == "filesystem.devices":
-		return "direct access to hardware or a driver"
-	case strings.HasPrefix(key, "filesystem.guards.secrets"):
-		return "secrets in the workspace can be read"
-	case strings.HasPrefix(key, "filesystem.guards.host_executed"), key == "filesystem.unprotected":
-		return "code can be planted that the host runs later"
-	case key == "filesystem.soft_delete.enabled":
-		return "nothing can be undone"
-	case oneOf(key, "audit.path", "filesystem.soft_delete.trash_path") && !within(path, p.workspace):
-		return "belay writes there, outside the workspace"
-	case value == ModeOpen:
-		return "data can be sent anywhere"
-	case key == "network.host_ports":
-		return "reaches a service on your own machine"
-	case oneOf(key, "network.upstream_proxy", "network.ca_file", "network.dns.servers", "network.dns.hosts"):
-		return "can redirect allowed traffic, and the credentials in it"
-	case key == "env.pass" && slices.ContainsFunc([]string{"*", "?", "[", "{", "KEY", "TOKEN", "SECRET", "PASS", "CRED", "AUTH"}, secret):
-		return "may hand secrets of yours to the sandbox"
-	case strings.HasPrefix(key, "syscalls.") && key != "syscalls.action":
-		return "opens more of the kernel to attack"
-	}
-	return ""
-}
-
-func (p *Policy) pathDanger(path string) string {
-	for _, name := range []string{"docker", "podman", "containerd", "crio", "buildkit", "lxd", "incus", "libvirt"} {
-		if strings.Contains(path, name) && (strings.Contains(path, "sock") || strings.Contains(path, "/run/")) {
-			return "a container socket gives full control of the host"
-		}
-	}
-	if overlapping(path, "/run") || overlapping(path, "/var/run") {
-		return "sockets there can give full control of the host"
-	}
-	if os.Geteuid() == 0 && overlapping(path, "/etc") {
-		return "exposes what only root may read there, such as passwords and host keys"
-	}
-	home, _ := filepath.EvalSymlinks(os.Getenv("HOME"))
-	for _, name := range strings.Fields(".ssh .gnupg .aws .azure .kube .docker .netrc .npmrc .pypirc .git-credentials .config .local/share/keyrings .mozilla .claude .codex .gemini") {
-		if overlapping(path, filepath.Join(home, name)) {
-			return "exposes your keys and logins"
-		}
-	}
-	return ""
 }

@@ -129,7 +129,7 @@ func TestNoGrantMeansNoLaxerDecision(t *testing.T) {
 		},
 		func() string {
 			return fmt.Sprintf("commands: {%s rules: [%s]}", one("|default: ask,|default: deny,"), rules(func() string {
-				return fmt.Sprintf("{command: %s%s, decision: %s}", one("a|b|'*'|[a, b]"), one("|, args: x|, flags: -f"), one("allow|ask|deny"))
+				return fmt.Sprintf("{command: %s%s, decision: %s}", one("a|b|'*'|[a, b]"), one("|, args: x|, flags: -f|, subcommand: x"), one("allow|ask|deny"))
 			}))
 		},
 	}
@@ -141,7 +141,7 @@ func TestNoGrantMeansNoLaxerDecision(t *testing.T) {
 		questions = append(questions, policy.Test{Connect: "GET " + host}, policy.Test{Connect: "POST " + host},
 			policy.Test{Connect: "POST " + host + ":22"}, policy.Test{Connect: "POST " + host + ":80"})
 	}
-	for _, line := range []string{"a", "b", "c", "a x", "b x", "a -f", "b x -f"} {
+	for _, line := range []string{"a", "b", "c", "a x", "b x", "a -f", "b x -f", "a -f x", "a y x"} {
 		questions = append(questions, policy.Test{Run: line})
 	}
 	rank := map[policy.Effect]int{policy.Ask: 1, policy.Allow: 2}

@@ -38,48 +38,56 @@ const (
 
 	secretsRule      = "guards.secrets"
 	hostExecutedRule = "guards.host_executed"
-	hostExecutedHint = "do it outside the sandbox, or add the path to filesystem.guards.host_executed.except"
+	outsideHint      = "do it outside the sandbox"
+	hostExecutedHint = outsideHint + ", or add the path to filesystem.guards.host_executed.except"
 )
 
-type builtinLists struct{ secrets, notSecrets, thirdParty, hostExecuted pattern }
+// A guardList is compiled when it is first needed, which is after the sandbox has started.
+type guardList struct {
+	prefix, names string
+	exact         bool
 
-var guardLists = sync.OnceValue(func() *builtinLists {
-	list := func(prefix, names string, exact bool) pattern {
-		texts := strings.Fields(names)
-		for i := range texts {
-			texts[i] = prefix + texts[i]
+	once     sync.Once
+	compiled pattern
+}
+
+var (
+	secrets      = guardList{names: secretNames, exact: true}
+	notSecrets   = guardList{names: notSecretNames, exact: true}
+	thirdParty   = guardList{names: thirdPartyFolders}
+	hostExecuted = guardList{names: hostExecutedNames, prefix: "/"}
+)
+
+func (l *guardList) pattern() pattern {
+	l.once.Do(func() {
+		for name := range strings.FieldsSeq(l.names) {
+			for _, c := range patternOf(l.prefix + name) {
+				c.fold, c.exact = true, l.exact
+				l.compiled = append(l.compiled, c)
+			}
 		}
-		p, err := compilePatterns(texts)
-		if err != nil {
-			panic(err) // the lists are constants
-		}
-		for i := range p {
-			p[i].fold, p[i].exact = true, exact
-		}
-		return p
-	}
-	return &builtinLists{
-		secrets: list("", secretNames, true), notSecrets: list("", notSecretNames, true),
-		thirdParty: list("", thirdPartyFolders, false), hostExecuted: list("/", hostExecutedNames, false),
-	}
-})
+	})
+	return l.compiled
+}
 
 // byGuards says whether a guard takes away a permission that the rules give.
 func (p *Policy) byGuards(s *subject, e Entry, perm Perm) (_ Decision, refused bool) {
-	if perm != Read && isPolicyFile(s) {
+	switch {
+	case perm != Read && isPolicyFile(s):
 		return policyFileRefusal(s, perm), true
-	}
-	if perm&(Read|Write) != 0 && p.isSecret(s, e) {
+	case perm&(Read|Write) != 0 && p.isSecret(s, e):
 		return secretRefusal(), true
-	}
-	if perm == Read || !p.guardsHost(s) {
+	case perm == Read || !p.guardsHost(s):
 		return Decision{}, false
+	case hostExecuted.pattern().matches(s) || p.repo.obeyed.hold(s.path) || e.Link != "" && p.reachesHostExecuted(e.Path):
+		return hostExecutedRefusal("programs on the host run or obey what is here, so not even a git checkout may change it"), true
 	}
-	reason := gitRefusal(e, perm)
-	if p.hostExecuted.matches(s) || e.Link != "" && p.hostExecuted.reaches(e.Path) {
-		reason = "programs on the host run or obey what is here, so not even a git checkout may change it"
-	}
-	return hostExecutedRefusal(reason), reason != ""
+	reason, hint := gitRefusal(e, perm)
+	return Decision{Deny, hostExecutedRule, reason, hint}, reason != ""
+}
+
+func (p *Policy) reachesHostExecuted(dir string) bool {
+	return hostExecuted.pattern().reaches(dir) || p.repo.obeyed.reach(dir)
 }
 
 func isPolicyFile(s *subject) bool {
@@ -87,17 +95,18 @@ func isPolicyFile(s *subject) bool {
 }
 
 func (p *Policy) isSecret(s *subject, e Entry) bool {
-	if !p.Filesystem.Guards.Secrets.Enabled || e.Own || e.Dir {
-		return false
-	}
-	lists := guardLists()
-	return lists.secrets.matches(s) && !lists.notSecrets.matches(s) && !lists.thirdParty.matches(s) && !p.secretsExcept.matches(s)
+	return p.Filesystem.Guards.Secrets.Enabled && !e.Own && !e.Dir &&
+		hasSecretName(s) && !thirdParty.pattern().matches(s) && !p.secretsExcept.matches(s)
+}
+
+func hasSecretName(s *subject) bool {
+	return secrets.pattern().matches(s) && !notSecrets.pattern().matches(s)
 }
 
 // SecretName reports whether the secrets guard's list has a file of this name, whatever any policy says.
 func SecretName(path string) bool {
-	s, lists := subjectOf(strings.TrimPrefix(path, "/"), false), guardLists()
-	return lists.secrets.matches(&s) && !lists.notSecrets.matches(&s)
+	s := subjectOf(strings.TrimPrefix(path, "/"), false)
+	return hasSecretName(&s)
 }
 
 func secretRefusal() Decision {
@@ -120,6 +129,6 @@ func hostExecutedRefusal(reason string) Decision {
 func (p *Policy) staysGuarded(from, to *subject) bool {
 	return p.guardsHost(from) == p.guardsHost(to) && gitTail(from.path) == gitTail(to.path) &&
 		!slices.ContainsFunc([]*subject{from, to}, func(s *subject) bool {
-			return p.unprotected.matches(s) || p.guardsHost(s) && (inRootRepository(s.path) || p.hostExecuted.reaches(s.path))
+			return p.isUnprotected(s.path) || p.guardsHost(s) && (inRootRepository(s.path) || p.reachesHostExecuted(s.path))
 		})
 }

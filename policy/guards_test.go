@@ -138,6 +138,8 @@ func TestGitFilesAreJudgedByContent(t *testing.T) {
 		"plain/HEAD":                        {"a heading\n": Allow, "ref: refs/heads/main\n": Deny, sha: Deny},
 		"testdata/plain/HEAD":               {sha: Allow},
 		"bare.git/HEAD":                     {sha: Allow},
+		".git/rebase-merge/strategy":        {"ort\n": Allow, "ours\n": Allow, "x/../../run\n": Deny, "ort\nx": Deny},
+		"a/.git/worktrees/w/sequencer/opts": {"[options]signoff=true\nstrategy=resolve": Allow, "[options]Strategy=x/../../run": Deny, "[options": Deny},
 		".git/rebase-merge/git-rebase-todo": {"pick 0123 exec it\n# exec x\n": Allow, "pick 0123\n exec x\n": Deny, "x\ty": Deny},
 	} {
 		for content, want := range contents {
@@ -153,6 +155,27 @@ func TestSubmoduleOfALinkedWorktreeMayPointToItsRepository(t *testing.T) {
 	for target, want := range map[string]Effect{"../../main/.git/modules/lib": Allow, "../../other/.git": Deny, "../main/.git": Deny} {
 		if d := p.Content("lib/.git", nil, []byte("gitdir: "+target)); d.Effect != want {
 			t.Errorf("%s: %+v", target, d)
+		}
+	}
+}
+
+func TestSubmoduleOfALinkedWorktreeKeepsItsDepth(t *testing.T) {
+	p, pointer := workspacePolicy(t, "", map[string]string{".git": "gitdir: ../main/.git"}), []byte("gitdir: ../../main/.git/modules/lib\n")
+	if d := p.CarriedContent("lib/.git", "a/lib/.git", pointer); d.Effect != Deny || p.SameBeneath("lib", "a/lib") {
+		t.Errorf("it can be made to lead to main/.git in the workspace: %+v", d)
+	}
+	if p.CarriedContent("lib/.git", "other/.git", pointer).Effect != Allow || !p.SameBeneath("lib", "other") ||
+		p.CarriedContent("n/lib/.git", "a/n/lib/.git", []byte("gitdir: ../.git/modules/lib\n")).Effect != Allow ||
+		!workspacePolicy(t, "", nil).SameBeneath("lib", "a/lib") {
+		t.Error("a move that changes nothing is refused")
+	}
+}
+
+func TestGitRefusalsDoNotSuggestLiftingTheRepositorysGuard(t *testing.T) {
+	p := policyOf(t, "")
+	for _, d := range []Decision{p.Content(".git/config", nil, []byte("[alias]st=status")), p.File(entryOf(".git/hooks/"), Delete)} {
+		if !strings.Contains(d.Hint, "outside") || strings.Contains(d.Hint, "except") {
+			t.Errorf("%+v", d)
 		}
 	}
 }
@@ -199,7 +222,8 @@ func TestWhatOrdinaryGitWritesIsAllowed(t *testing.T) {
 		git clone remote.git clone; git -C clone sparse-checkout set a
 		git submodule add "$PWD/remote.git" libs/config; git commit -m 2; git -C libs/config branch config
 		git worktree add -b side side; git -C side submodule update --init
-		GIT_SEQUENCE_EDITOR='sed -i 1ibreak' git rebase -i --root`)
+		GIT_SEQUENCE_EDITOR='sed -i 1ibreak' git rebase -i --root -s ort -X theirs
+		git -C side cherry-pick --strategy resolve -s main~ main || test -s .git/worktrees/side/sequencer/opts`)
 	wantAllCreatable(t, p, p.workspace, "")
 
 	linked, err := Load(Options{Workspace: p.workspace + "/side"})

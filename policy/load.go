@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"reflect"
 	"slices"
 	"strconv"
 	"strings"
@@ -44,8 +43,7 @@ type Options struct {
 
 // loaded is what a Policy knows about where it came from.
 type loaded struct {
-	workspace string   // absolute, with symlinks resolved; empty after Parse
-	protected []string // the policy files in use that are in the workspace, from its root
+	workspace string // absolute, with symlinks resolved; empty after Parse
 	options   Options
 	files     []string
 	picked    []string
@@ -183,8 +181,8 @@ func (l *loader) file(path string, from Origin, depth int) *layer {
 		path = abs
 	}
 	name := path
-	if rel, ok := l.inside(path); ok {
-		name = rel
+	if rel := pathsIn(l.workspace, path); rel != nil {
+		name = rel[0]
 	}
 	return l.once(path, &layer{name: name, dir: filepath.Dir(path)}, from, depth, func() ([]byte, bool) {
 		l.files = append(l.files, linksTo(path)...)
@@ -299,47 +297,6 @@ func linksTo(path string) []string {
 	return append(found, at)
 }
 
-func (l *loader) inside(path string) (string, bool) {
-	rel, err := filepath.Rel(l.workspace, path)
-	return rel, err == nil && rel != "." && filepath.IsLocal(rel)
-}
-
-// flatten takes layers from the lowest to the highest, and returns them and all that they extend, highest
-// first. A layer that is named twice counts at its higher place, which comes to the same as applying it twice.
-func flatten(layers ...*layer) []*layer {
-	var flat []*layer
-	seen := map[*layer]bool{nil: true}
-	var add func([]*layer)
-	add = func(layers []*layer) {
-		for _, y := range slices.Backward(layers) {
-			if !seen[y] {
-				seen[y], flat = true, append(flat, y)
-				add(y.extends)
-			}
-		}
-	}
-	add(layers)
-	return flat
-}
-
-// merge lays layers, given highest first, over the defaults.
-func (l *loader) merge(layers []*layer) (Settings, *decoder) {
-	s := defaults()
-	d := &decoder{workspace: l.workspace, origins: map[setting]Origin{}, keys: map[string][]key{}, problems: l.problems}
-	for _, d.layer = range slices.Backward(layers) {
-		if d.layer.root == nil {
-			continue
-		}
-		before := s.ruleCount()
-		d.value(d.layer.root, reflect.ValueOf(&s).Elem(), key{})
-		if before <= maxRules && s.ruleCount() > maxRules {
-			d.fail(d.layer.root, "use patterns and wildcards that cover more", "the policy has more than %d rules", maxRules)
-		}
-	}
-	s.tidy()
-	return s, d
-}
-
 func (l *loader) policy(from loaded, layers []*layer) (*Policy, error) {
 	s, d := l.merge(layers)
 	if len(d.problems) > maxProblems {
@@ -349,44 +306,7 @@ func (l *loader) policy(from loaded, layers []*layer) (*Policy, error) {
 		return nil, d.problems
 	}
 	from.origins, from.files = d.origins, unique(l.files, itself)
-	for _, path := range from.files {
-		if rel, ok := l.inside(path); ok {
-			from.protected = append(from.protected, rel)
-		}
-	}
 	return compile(s, from)
-}
-
-func (s *Settings) ruleCount() int {
-	return len(s.Filesystem.Rules) + len(s.Network.Allowed) + len(s.Network.Blocked) + len(s.Commands.Rules)
-}
-
-// tidy removes what two layers both said and can only be done once. The upper layer's stays.
-func (s *Settings) tidy() {
-	f := &s.Filesystem
-	f.Mounts = unique(f.Mounts, func(m Mount) string { return m.Path })
-	s.Credentials = unique(s.Credentials, func(c Credential) string { return c.Env })
-	for _, list := range []*[]string{&f.Unprotected, &f.Sockets, &f.Devices, &f.HomeCopy, &f.HomeLogins, &s.LLM.Hosts, &s.LLM.DLP.Detect} {
-		*list = unique(*list, itself)
-	}
-	for _, list := range []*[]uint16{&s.Network.HostPorts, &s.Network.Publish, &s.Network.LoginPorts} {
-		*list = unique(*list, itself)
-	}
-	if s.LLM.DLP.Detect == nil {
-		detect, _ := reflect.TypeFor[DLP]().FieldByName("Detect")
-		s.LLM.DLP.Detect = key{tag: detect.Tag}.enum()
-	}
-}
-
-func itself[T any](v T) T { return v }
-
-func unique[T any, K comparable](list []T, id func(T) K) []T {
-	seen := map[K]bool{}
-	return slices.DeleteFunc(list, func(v T) bool {
-		again := seen[id(v)]
-		seen[id(v)] = true
-		return again
-	})
 }
 
 // Files returns the absolute paths of the files that the policy was read from, of the symlinks that led to

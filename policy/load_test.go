@@ -169,10 +169,14 @@ tests:
 
 func TestWarnings(t *testing.T) {
 	for want, files := range map[string]map[string]string{
-		"this file is not read": {"belay.yml": ""},
-		"holds no workspace":    {"belay.yaml": "filesystem: {rules: {pattern: /workspace/a, permissions: []}}"},
-		"belay.yaml:1 blocks":   {"belay.yaml": "network: {allowed: a.x.test, blocked: '*.x.test'}"},
-		"gate is off":           {"belay.yaml": "commands: {gate: off, default: deny}"},
+		"this file is not read":                    {"belay.yml": ""},
+		"holds no workspace":                       {"belay.yaml": "filesystem: {rules: {pattern: /workspace/a, permissions: []}}"},
+		"belay.yaml:1 blocks":                      {"belay.yaml": "network: {allowed: a.x.test, blocked: '*.x.test'}"},
+		"llm.dlp scans nothing, because llm.hosts": {"belay.yaml": "llm: {dlp: {mode: block}}"},
+		"llm.max_tokens counts nothing":            {"belay.yaml": "{extends: strict, llm: {max_tokens: 5}}"},
+		"mode is off":                              {"belay.yaml": "llm: {hosts: a.test, dlp: {detect: ssn}}"},
+		"off by default":                           {"belay.yaml": "llm: {hosts: a.test, dlp: {patterns: {name: a, regex: a}}}"},
+		"gate is off":                              {"belay.yaml": "commands: {gate: off, default: deny}"},
 		"at belay.yaml:1 comes first": {
 			"belay.yaml": "commands: {rules: {command: git, decision: ask}}",
 			usersFile:    "extends: git-safe\ncommands: {rules: {command: git, args: gc, decision: deny}}",

@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"slices"
 	"strconv"
-	"strings"
 )
 
 // fit says how specifically r names h: the higher the more, and 0 if it does not.
@@ -20,7 +19,7 @@ func (r *HostRule) fit(h Host) int {
 	case h.Name == "":
 	case r.Domain == h.Name:
 		return 1 + len(h.Name) // more than any wildcard that matches
-	case r.Domain == "*" || strings.HasPrefix(r.Domain, "*.") && strings.HasSuffix(h.Name, r.Domain[1:]):
+	case domainCovers(r.Domain, h.Name):
 		return len(r.Domain)
 	}
 	return 0
@@ -173,49 +172,7 @@ func (p *Policy) IsLLM(h Host) bool {
 // Covers reports whether a host may get the real value. An entry with no port stands for all of them.
 func (c Credential) Covers(h Host, port uint16) bool {
 	return slices.ContainsFunc(c.Hosts, func(text string) bool {
-		r, err := hostEntry(text)
+		r, err := parseDestination(text)
 		return err == nil && r.fit(h) > 0 && r.hasPort(port)
 	})
-}
-
-// hostEntry reads a host, *.name or a range, with or without a port.
-func hostEntry(text string) (r HostRule, err error) {
-	if r.CIDR, err = netip.ParsePrefix(text); err == nil {
-		return r, nil
-	}
-	if host, digits, err := net.SplitHostPort(text); err == nil {
-		port, err := strconv.ParseUint(digits, 10, 16)
-		if err != nil {
-			return r, fmt.Errorf("%q is not a port", digits)
-		}
-		text, r.Ports = host, []uint16{uint16(port)}
-	}
-	r.Domain = text
-	err = r.normalise()
-	return r, err
-}
-
-// normalise gives the host of r the form that ParseHost does.
-func (r *HostRule) normalise() error {
-	if a := r.CIDR.Addr(); a.Is4In6() && r.CIDR.Bits() >= 96 {
-		r.CIDR = netip.PrefixFrom(a.Unmap(), r.CIDR.Bits()-96)
-	}
-	if r.CIDR.IsValid() || r.Domain == "*" {
-		return nil
-	}
-	name, wild := strings.CutPrefix(r.Domain, "*.")
-	h, err := ParseHost(name)
-	switch {
-	case err != nil:
-		return err
-	case wild && h.IsAddr():
-		return fmt.Errorf("%q: an address has no subdomains", r.Domain)
-	case wild:
-		r.Domain = "*." + h.Name
-	case h.IsAddr():
-		r.Domain, r.CIDR = "", netip.PrefixFrom(h.Addr, h.Addr.BitLen())
-	default:
-		r.Domain = h.Name
-	}
-	return nil
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math/bits"
+	"path/filepath"
 	"slices"
 	"strings"
 )
@@ -84,41 +85,16 @@ func newChoice(parts []string) (c choice, _ error) {
 	return c, nil
 }
 
-// compilePatterns joins the patterns of a list.
-func compilePatterns(texts []string) (all pattern, _ error) {
+// patternOf joins checked patterns.
+func patternOf(texts ...string) pattern {
+	all := make(pattern, 0, len(texts))
 	for i, text := range texts {
-		p, err := compilePattern(text)
-		if err != nil {
-			return nil, fmt.Errorf("%q: %w", text, err)
-		}
-		for _, c := range p {
+		for _, c := range checked(compilePattern(text)) {
 			c.rule = i
 			all = append(all, c)
 		}
 	}
-	return all, nil
-}
-
-// literalPaths matches the given paths from the workspace root, and what is beneath them.
-func literalPaths(paths []string, fold bool) (pattern, error) {
-	texts := make([]string, len(paths))
-	for i, path := range paths {
-		text := []byte{'/'}
-		for _, c := range []byte(strings.Trim(path, "/")) {
-			if fold && 'A' <= c && c <= 'Z' {
-				c |= 0x20
-			} else if strings.IndexByte(`\*?[{ `, c) >= 0 {
-				text = append(text, '\\')
-			}
-			text = append(text, c)
-		}
-		texts[i] = string(text)
-	}
-	p, err := compilePatterns(texts)
-	for i := range p {
-		p[i].fold = fold
-	}
-	return p, err
+	return all
 }
 
 // A signature has a bit for each pair of neighbouring bytes in a path. A pattern can match only a path that has
@@ -238,4 +214,37 @@ func (p pattern) sameBeneath(a, b string) bool {
 // reaches reports whether p may match something beneath a folder.
 func (p pattern) reaches(dir string) bool {
 	return slices.ContainsFunc(p, func(c choice) bool { return c.progress(dir) != 0 })
+}
+
+// paths stand for themselves and for what is beneath them. They start at the workspace root, and ignore case.
+type paths []string
+
+// pathsIn keeps those of the host's paths that lie below the workspace root.
+func pathsIn(workspace string, onHost ...string) (inside paths) {
+	for _, path := range onHost {
+		if rel, ok := beneath(workspace, path); ok && rel != "." {
+			inside = append(inside, rel)
+		}
+	}
+	return inside
+}
+
+func (ps paths) hold(path string) bool {
+	return slices.ContainsFunc(ps, func(dir string) bool { return withinFold(path, dir) })
+}
+
+// reach reports whether they hold something beneath a folder.
+func (ps paths) reach(dir string) bool {
+	return slices.ContainsFunc(ps, func(path string) bool { return withinFold(path, dir) || withinFold(dir, path) })
+}
+
+func withinFold(path, dir string) bool {
+	n := len(dir)
+	return (len(path) == n || len(path) > n && path[n] == '/') && strings.EqualFold(path[:n], dir)
+}
+
+// beneath returns path as seen from root, if it is root or lies in it.
+func beneath(root, path string) (string, bool) {
+	rest, err := filepath.Rel(root, path)
+	return rest, root != "" && err == nil && filepath.IsLocal(rest)
 }

@@ -150,8 +150,7 @@ func TestShadowedRuleNeverMatches(t *testing.T) {
 	r, tree, shadows := rand.New(rand.NewPCG(5, 6)), sampleTree(), 0
 	for range 5000 {
 		texts := []string{randomPattern(r), randomPattern(r)}
-		p, err := compilePatterns(texts)
-		testenv.Must(t, err)
+		p := patternOf(texts...)
 		if p[:1].covering(&p[1]) < 0 {
 			continue
 		}
@@ -171,14 +170,14 @@ func FuzzPattern(f *testing.F) {
 	f.Add("**/a*/[b-d]?.{x,y}/", "q/ab/cc.x/z", false)
 	f.Add(`/\[[[:alpha:]-]`, "[-", true)
 	f.Fuzz(func(t *testing.T, text, path string, dir bool) {
-		if g, err := compileGlobs([]string{text}); err == nil {
+		if g, err := compileGlobs(text); err == nil {
 			g.match(path)
 		}
 		if path == "." || strings.HasSuffix(path, "/") {
 			return
 		}
 		s, child := subjectOf(path, dir), subjectOf(path+"/x", false)
-		if own, err := literalPaths([]string{path}, dir); err == nil && path[0] != '/' && !strings.HasPrefix(path, "./") && !own.matches(&s) {
+		if own := (paths{path}); !own.hold(path) || !own.hold(child.path) || !own.reach(path) {
 			t.Error("a path does not match itself")
 		}
 		p, err := compilePattern(text)

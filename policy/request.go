@@ -45,12 +45,12 @@ func (p *Policy) Request(h Host, port uint16, method, escaped string) Decision {
 }
 
 func (r *HostRule) hasMethod(method string) bool {
-	return len(r.Methods) == 0 || slices.ContainsFunc(r.Methods, func(m string) bool { return strings.ToUpper(m) == method })
+	return len(r.Methods) == 0 || slices.Contains(r.Methods, method)
 }
 
 func (r *HostRule) hasPath(path string) bool {
 	s := subjectOf(strings.Trim(path, "/"), true)
-	return len(r.paths) == 0 || slices.ContainsFunc(r.paths, func(p pattern) bool { return p.matches(&s) })
+	return len(r.paths) == 0 || r.paths.matches(&s)
 }
 
 // compileURLPath compiles an item of paths. Unlike a file pattern it must match the whole path, and a final
@@ -77,7 +77,7 @@ func compileURLPath(text string) (p pattern, _ error) {
 // CleanPath returns the form of an escaped URL path that Request judges, and that the server must get: with no
 // needless escapes, no doubled slashes and no "." or "..".
 func CleanPath(escaped string) string {
-	const unreserved = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._~"
+	const unreserved = wordChars + "-.~"
 	plain := []byte{'/'}
 	for i := 0; i < len(escaped); i++ {
 		if escaped[i] != '%' {

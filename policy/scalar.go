@@ -201,7 +201,7 @@ func checkWord(kind, s string) error {
 	case kind == "variables" && strings.ContainsAny(s, "=$ \t"):
 		return errors.New(`write a list of names or globs, such as [CI, "NODE_*"]; values go in env.set`)
 	}
-	_, err := compileGlobs([]string{s})
+	_, err := compileGlobs(s)
 	return err
 }
 
@@ -229,22 +229,6 @@ func parseHome(s string) (Home, error) {
 		return Home("shared:" + name), nil
 	}
 	return Home(kind), need(name == "" && oneOf(kind, "session", "workspace"), choose(s, "choices", []string{"session", "workspace", "shared:NAME"}))
-}
-
-func parsePort(s string) (uint16, error) {
-	port, err := strconv.ParseUint(s, 10, 16)
-	return uint16(port), need(err == nil && port > 0, "write a port from 1 to 65535")
-}
-
-func parseRange(s string) (netip.Prefix, error) {
-	if host, err := ParseHost(s); err == nil && host.IsAddr() {
-		return netip.PrefixFrom(host.Addr, host.Addr.BitLen()), nil
-	}
-	p, err := netip.ParsePrefix(s)
-	if p.Addr().Is4In6() && p.Bits() >= 96 {
-		p = netip.PrefixFrom(p.Addr().Unmap(), p.Bits()-96)
-	}
-	return p.Masked(), need(err == nil, "write an address or a range, such as 10.20.0.0/16")
 }
 
 // splitWords splits a simple command as a shell would, and refuses what only a shell could do.

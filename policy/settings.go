@@ -142,7 +142,7 @@ type HostRule struct {
 	Reason  string       `key:"reason" doc:"Told to whoever is refused."`
 	Origin  Origin
 
-	paths []pattern
+	paths pattern
 }
 
 // DNS overrides the host's resolver and hosts file.
@@ -172,15 +172,16 @@ const (
 
 // A CommandRule decides the commands that match all of its parts.
 type CommandRule struct {
-	Command  []string `key:"command,required" check:"program" doc:"The program's base name, as called or after symlinks."`
-	Args     []string `key:"args" check:"glob" doc:"Globs that must appear in this order among the arguments that are not flags."`
-	Flags    []string `key:"flags" check:"flag" doc:"Flags of which one must be present."`
-	Decision Effect   `key:"decision,required" enum:"deny,ask,allow" doc:"What happens on a match."`
-	Reason   string   `key:"reason" doc:"Told to whoever is refused."`
-	Origin   Origin
+	Command    []string `key:"command,required" check:"program" doc:"The program's base name, as called or after symlinks."`
+	Subcommand []string `key:"subcommand" check:"glob" doc:"Globs of which one must match the first argument that is no flag and no flag's value."`
+	Args       []string `key:"args" check:"glob" doc:"Globs that must appear in this order among the arguments that are not flags."`
+	Flags      []string `key:"flags" check:"flag" doc:"Flags of which one must be present."`
+	Decision   Effect   `key:"decision,required" enum:"deny,ask,allow" doc:"What happens on a match."`
+	Reason     string   `key:"reason" doc:"Told to whoever is refused."`
+	Origin     Origin
 
-	command, flags globs
-	args           []globs
+	command, subcommand, flags globs
+	args                       []globs
 }
 
 // Env is the env section.

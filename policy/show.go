@@ -95,8 +95,8 @@ func (l leaf) lines(s *Settings, origins map[setting]Origin) []line {
 		for i := range v.Len() {
 			item := v.Index(i)
 			lines = append(lines, line{text: flow(item), value: item})
-			if hasOrigin(item.Type()) {
-				lines[i].origin, _ = item.FieldByName("Origin").Interface().(Origin)
+			if at := originOf(item); at != nil {
+				lines[i].origin = *at
 			} else {
 				lines[i].origin = origins[setting{l.path, itemName(item)}]
 			}

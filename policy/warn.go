@@ -3,7 +3,7 @@ package policy
 import (
 	"os"
 	"path/filepath"
-	"slices"
+	"reflect"
 	"strings"
 )
 
@@ -40,6 +40,32 @@ func (p *Policy) Warnings() []Problem {
 	if p.Commands.Gate == GateOff && (len(p.Commands.Rules) > 0 || p.Commands.Default != Allow) {
 		warnings = append(warnings, problemf(p.origins[setting{path: "commands.gate"}], "set it to exec", "no command is judged, because commands.gate is off"))
 	}
+	return append(warnings, p.idleModelKeys()...)
+}
+
+// idleModelKeys warns about the keys under llm that have nothing to act on.
+func (p *Policy) idleModelKeys() (warnings []Problem) {
+	// A preset such as strict prepares for an agent that this command need not be.
+	warn := func(at Origin, fix, cause string) {
+		if !isPreset(at) {
+			warnings = append(warnings, problemf(at, fix, "%s", cause))
+		}
+	}
+	const nameHosts = "list the model's hosts in llm.hosts, or add the agent's preset, as in extends: [claude-code]"
+	mode, hasMode := p.origins[setting{path: "llm.dlp.mode"}]
+	if p.LLM.Hosts == nil && p.LLM.DLP.Mode != DLPOff {
+		warn(mode, nameHosts, "llm.dlp scans nothing, because llm.hosts is empty")
+	}
+	if p.LLM.Hosts == nil && p.LLM.MaxTokens > 0 {
+		warn(p.origins[setting{path: "llm.max_tokens"}], nameHosts, "llm.max_tokens counts nothing, because llm.hosts is empty")
+	}
+	at, detects := p.origins[setting{"llm.dlp.detect", p.LLM.DLP.Detect[0]}]
+	if own := p.LLM.DLP.Patterns; own != nil {
+		at, detects = p.origins[setting{"llm.dlp.patterns", itemName(reflect.ValueOf(own[0]))}]
+	}
+	if detects && !hasMode {
+		warn(at, "set llm.dlp.mode to redact, tokenize or block", "llm.dlp scans nothing, because its mode is off by default")
+	}
 	return warnings
 }
 
@@ -56,22 +82,6 @@ func (p *Policy) Uploads() []Problem {
 		}
 	}
 	return warnings
-}
-
-// acceptsUploads reports whether an entry lets data go to a service where any stranger can have an account.
-func acceptsUploads(r HostRule) bool {
-	const services = `github.com api.github.com gist.github.com uploads.github.com gitlab.com bitbucket.org codeberg.org
-		huggingface.co npmjs.org *.npmjs.org upload.pypi.org rubygems.org crates.io ghcr.io registry-1.docker.io
-		pastebin.com transfer.sh 0x0.st file.io webhook.site discord.com hooks.slack.com api.telegram.org
-		docs.google.com script.google.com storage.googleapis.com www.googleapis.com *.dropboxapi.com
-		s3.amazonaws.com *.s3.amazonaws.com *.blob.core.windows.net *.azurewebsites.net *.cloudfront.net *.workers.dev
-		*.pages.dev *.vercel.app *.netlify.app *.herokuapp.com *.fly.dev *.run.app *.appspot.com *.ngrok.io
-		*.ngrok-free.app *.trycloudflare.com *.pipedream.net`
-	if r.Methods != nil && subset(r.Methods, []string{"GET", "HEAD", "OPTIONS"}) || r.Paths != nil {
-		return false
-	}
-	domain := strings.TrimPrefix(r.Domain, "registry.") // a service's package registry counts as the service
-	return slices.ContainsFunc(strings.Fields(services), func(service string) bool { return domainCovers(domain, service) })
 }
 
 func exists(path string) bool {

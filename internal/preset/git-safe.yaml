@@ -4,11 +4,12 @@ commands:
   rules:
     # git takes any unambiguous start of a long option.
     - command: &git [git, git-push, git-send-pack, git-http-push]
-      args: ["{push,send-pack,http-push}"]
+      subcommand: &push [push, send-pack, http-push]
       flags: &force [-f, "--for*", --m, "--mi*"]
       decision: deny
       reason: &shared a force push rewrites shared history
-    - {command: *git, args: ["{push,send-pack,http-push}", "+*"], decision: deny, reason: *shared}
+    - {command: *git, subcommand: *push, args: ["+*"], decision: deny, reason: *shared}
+    - {command: git, subcommand: subtree, args: [push, "+*"], decision: deny, reason: *shared}
 
     # Settings that turn a plain push into a forced one. git reads their names in any case.
     - {command: git, args: ["[rR]*.{[pP][uU][sS][hH]=+*,[mM][iI][rR][rR][oO][rR],[mM][iI][rR][rR][oO][rR]=*}", push], decision: deny, reason: *shared}
@@ -17,11 +18,11 @@ commands:
     - {command: git, args: [remote, add], flags: ["--mi*"], decision: deny, reason: *shared}
 
     - command: *git
-      args: [push]
+      subcommand: push
       flags: &delete [-d, "--de*", "--pru*"]
       decision: deny
       reason: &gone deleting a remote branch loses its history, as a force push does
-    - {command: *git, args: [push, ":?*"], decision: deny, reason: *gone}
+    - {command: *git, subcommand: push, args: [":?*"], decision: deny, reason: *gone}
 
 tests:
   - {run: git push, expect: allow}
@@ -29,6 +30,9 @@ tests:
   - {run: "git push --follow-tags --dry-run origin HEAD:main", expect: allow}
   - {run: git commit -m "never push --force", expect: allow}
   - {run: git stash push --message wip, expect: allow}
+  - {run: "git stash push -- . ':!belay.yaml'", expect: allow}
+  - {run: git branch -d push, expect: allow}
+  - {run: git checkout -f push, expect: allow}
   - {run: "git fetch --force origin +main:main", expect: allow}
   - {run: git push --force, expect: deny}
   - {run: git push origin main -f, expect: deny}
@@ -40,6 +44,8 @@ tests:
   - {run: git push --mir, expect: deny}
   - {run: git push origin +main, expect: deny}
   - {run: "git push origin -- '+refs/heads/*:refs/heads/*'", expect: deny}
+  - {run: git -C stash push -f, expect: deny}
+  - {run: git subtree push --prefix lib origin +main, expect: deny}
   - {run: git -C sub push -f, expect: deny}
   - {run: "git -c remote.origin.push=+HEAD:refs/heads/main push", expect: deny}
   - {run: git -c remote.origin.mirror=true push, expect: deny}

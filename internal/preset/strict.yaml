@@ -10,7 +10,8 @@ network:
 commands:
   gate: exec
   rules:
-    - {command: git, args: ["{push,send-pack,http-push}"], decision: deny, reason: &stay the strict preset publishes nothing}
+    - {command: git, subcommand: [push, send-pack, http-push], decision: deny, reason: &stay the strict preset publishes nothing}
+    - {command: git, subcommand: [lfs, subtree], args: [push], decision: deny, reason: *stay}
     - {command: [git-push, git-send-pack, git-http-push], decision: deny, reason: *stay}
     - {command: [npm, pnpm, yarn, bun, cargo, poetry, uv], args: [publish], decision: deny, reason: *stay}
     - {command: [gem, docker, podman], args: [push], decision: deny, reason: *stay}
@@ -30,5 +31,12 @@ tests:
   - {write: .git/hooks/pre-commit, expect: deny}
   - {connect: "unlisted.example:443", expect: deny}
   - {run: git push, expect: deny}
+  - {run: git -C stash push, expect: deny}
+  - {run: git --git-dir stash --no-pager push, expect: deny}
+  - {run: git push stash push, expect: deny}
+  - {run: git lfs push origin main, expect: deny}
+  - {run: git stash push -m wip, expect: allow}
+  - {run: git -C sub stash push, expect: allow}
+  - {run: git log --grep push, expect: allow}
   - {run: npm publish, expect: deny}
   - {run: git commit -m wip, expect: allow}
