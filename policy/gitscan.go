@@ -77,10 +77,9 @@ func (r *repository) hooks(dir string) {
 	}
 }
 
-// obey notes a path, and where its symlinks lead, if they are in the workspace.
+// obey notes a path, its symlinks and where they lead, if they are in the workspace. None of them need exist yet.
 func (r *repository) obey(path string) {
-	real, _ := filepath.EvalSymlinks(path)
-	for _, rel := range slices.Compact(pathsIn(r.workspace, path, real)) {
+	for _, rel := range slices.Compact(pathsIn(r.workspace, append(linksTo(path), path)...)) {
 		if gitRoleOf(rel) < gitConfig {
 			r.obeyed = append(r.obeyed, rel)
 		}

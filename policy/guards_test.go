@@ -76,11 +76,13 @@ func TestWhatTheRepositoryPointsToIsGuarded(t *testing.T) {
 		"shared.inc": "[core]\nhooksPath = tools/hooks\n[include]\npath = shared.inc\n",
 	})
 	testenv.Must(t, os.Symlink("../../scripts/check", p.workspace+"/.git/hooks/pre-commit"))
+	testenv.Must(t, os.Symlink("../../scripts/link", p.workspace+"/.git/hooks/pre-push"))
+	testenv.Must(t, os.Symlink("missing", p.workspace+"/scripts/link"))
 	p, err := Load(Options{Workspace: p.workspace})
 	testenv.Must(t, err)
 	wantPerms(t, p, map[string]string{
 		"shared.inc": "r---", "tools/hooks/pre-push": "r---", "tools -> x": "r---", "scripts/check": "r---",
-		"tools/other": "rwcd", ".git/config": "rwc-", ".git/hooks/x.sample": "rwcd",
+		"scripts/link": "r---", "scripts/missing": "r---", "tools/other": "rwcd", ".git/config": "rwc-", ".git/hooks/x.sample": "rwcd",
 	})
 }
 
