@@ -68,7 +68,7 @@ func (z *zone) asked() []*dns.Msg {
 }
 
 type rig struct {
-	*Server
+	*Guard
 	t      testing.TB
 	addr   string
 	mu     sync.Mutex
@@ -79,18 +79,14 @@ func newRig(t testing.TB, upstream *zone, network string) *rig {
 	pol, err := policy.Parse(fmt.Appendf(nil, "network: {dns: {servers: [%q]}, %s}", upstream.addr, network))
 	testenv.Must(t, err)
 	r := &rig{t: t}
-	r.Server = NewServer(Config{
-		Gate: gate.New(pol, gate.Hooks{Record: func(e audit.Event) {
-			r.mu.Lock()
-			defer r.mu.Unlock()
-			r.events = append(r.events[:min(len(r.events), 100)], e)
-		}}),
-		Resolver: NewResolver(pol.Network.DNS), Names: new(Names), IPv6: true,
-		Step: func(string, netip.AddrPort, netip.AddrPort) uint64 { return 7 },
-	})
+	r.Guard = New(gate.New(pol, gate.Hooks{Record: func(e audit.Event) {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.events = append(r.events[:min(len(r.events), 100)], e)
+	}}),
+		func(string, netip.AddrPort, netip.AddrPort) uint64 { return 7 })
 	conn, l := listenBoth(t)
-	r.ServeUDP(t.Context(), conn)
-	r.ServeTCP(t.Context(), l)
+	r.Serve(t.Context(), conn, l, true)
 	r.addr = l.Addr().String()
 	return r
 }
@@ -115,7 +111,7 @@ func TestAllowedNameGetsAnAddressOfItsOwnWithoutALookup(t *testing.T) {
 			v4 := r.ask(network, name+".", dns.TypeA).Answer[0].(*dns.A).A
 			v6 := r.ask(network, name+".", dns.TypeAAAA).Answer[0].(*dns.AAAA).AAAA
 			for _, ip := range []net.IP{v4, v6} {
-				if got, _ := r.config.Names.Name(netip.MustParseAddr(ip.String())); got != strings.ToLower(name) {
+				if got, _ := r.Name(netip.MustParseAddr(ip.String())); got != strings.ToLower(name) {
 					t.Errorf("%s stands for %q, want %s", ip, got, name)
 				}
 			}
@@ -214,7 +210,8 @@ func TestMalformedAndOversizedQueriesAreRefused(t *testing.T) {
 	two.Question = append(two.Question, dns.Question{Name: "secret.test.", Qtype: dns.TypeA, Qclass: dns.ClassINET})
 	large := new(dns.Msg).SetQuestion("ok.test.", dns.TypeA).SetEdns0(4096, false)
 	large.IsEdns0().Option = []dns.EDNS0{&dns.EDNS0_PADDING{Padding: make([]byte, maxQuery)}}
-	for name, query := range map[string]*dns.Msg{"no question": {}, "two questions": two, "oversized": large} {
+	options := new(dns.Msg).SetQuestion("ok.test.", dns.TypeA).SetEdns0(4096, false).SetEdns0(4096, false)
+	for name, query := range map[string]*dns.Msg{"two OPT records": options, "no question": {}, "two questions": two, "oversized": large} {
 		if reply := r.send("udp", query); reply.Rcode != dns.RcodeFormatError {
 			t.Errorf("%s: %v", name, reply)
 		}
@@ -224,8 +221,43 @@ func TestMalformedAndOversizedQueriesAreRefused(t *testing.T) {
 	}
 }
 
+func TestRepliesFollowTheRFCs(t *testing.T) {
+	r := newRig(t, newZone(t, dns.RcodeSuccess), "allowed: [ok.test]")
+	if reply := r.send("udp", new(dns.Msg).SetQuestion("ok.test.", dns.TypeA).SetEdns0(4096, true)); !reply.IsEdns0().Do() {
+		t.Errorf("the DO bit was not copied: %v", reply)
+	}
+	if reply := r.send("udp", &dns.Msg{MsgHdr: dns.MsgHdr{Opcode: 15}}); reply.Rcode != dns.RcodeNotImplemented || reply.Opcode != 15 {
+		t.Errorf("an unknown opcode: %v", reply)
+	}
+	if reply := r.send("udp", new(dns.Msg).SetEdns0(4096, false)); reply.Rcode != dns.RcodeFormatError || reply.IsEdns0() == nil {
+		t.Errorf("without OPT, this FORMERR would mean that EDNS is unknown: %v", reply)
+	}
+	r.serve(t.Context(), make([]byte, headerSize-1), asker{send: func([]byte) { t.Error("less than a header got a reply") }})
+}
+
+func TestUpstreamMustAnswerTheQuestionButNeedNotKnowEDNS(t *testing.T) {
+	conn, _ := listenBoth(t)
+	go func() {
+		_ = dns.ActivateAndServe(nil, conn, dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {
+			reply := new(dns.Msg).SetReply(query)
+			if query.IsEdns0() != nil {
+				reply.Rcode = dns.RcodeFormatError
+			}
+			reply.Question[0].Name = "OK.test."
+			_ = w.WriteMsg(reply)
+		}))
+	}()
+	g := newRig(t, &zone{addr: conn.LocalAddr().(*net.UDPAddr).AddrPort()}, "mode: open")
+	if addrs, err := g.ResolveAll(t.Context(), "ok.test"); addrs != nil || err != nil {
+		t.Error(addrs, err)
+	}
+	if _, err := g.ResolveAll(t.Context(), "other.test"); err == nil || !strings.Contains(err.Error(), "another question") {
+		t.Error(err)
+	}
+}
+
 func TestFloodOfNamesIsRefusedAndSparesNamesInUse(t *testing.T) {
-	var names Names
+	var names names
 	now := time.Now()
 	kept, _, _ := names.assign("kept.test", now)
 	accepted := 1
@@ -244,7 +276,7 @@ func TestFloodOfNamesIsRefusedAndSparesNamesInUse(t *testing.T) {
 			t.Fatalf("name %d: %v, %v", i, addr, ok)
 		}
 	}
-	if name, _ := names.Name(kept); name != "kept.test" || len(names.byName) != maxNames || len(names.byNumber) != maxNames {
+	if name, _ := names.name(kept); name != "kept.test" || len(names.byName) != maxNames || len(names.byNumber) != maxNames {
 		t.Errorf("%q, with %d names", name, len(names.byName))
 	}
 }
@@ -252,13 +284,13 @@ func TestFloodOfNamesIsRefusedAndSparesNamesInUse(t *testing.T) {
 func TestResolverPrefersHostsThenFailsOverThenCaches(t *testing.T) {
 	broken := newZone(t, dns.RcodeServerFailure)
 	good := newZone(t, dns.RcodeSuccess, "a.test. A 127.0.0.2", "a.test. AAAA ::1", "fixed.test. A 127.0.0.9")
-	r := NewResolver(policy.DNS{
+	r := newResolver(policy.DNS{
 		Servers: []netip.AddrPort{broken.addr, good.addr},
 		Hosts:   map[string]netip.Addr{"fixed.test": netip.MustParseAddr("127.0.0.3")},
 	})
 	for range 3 {
 		for name, want := range map[string]string{"a.test": "[127.0.0.2 ::1]", "fixed.test": "[127.0.0.3]"} {
-			if addrs, err := r.Resolve(t.Context(), name); err != nil || fmt.Sprint(addrs) != want {
+			if addrs, err := r.resolve(t.Context(), wanted{name: name}); err != nil || fmt.Sprint(addrs) != want {
 				t.Fatalf("%s: %v, %v", name, addrs, err)
 			}
 		}
@@ -266,7 +298,7 @@ func TestResolverPrefersHostsThenFailsOverThenCaches(t *testing.T) {
 	if n := len(good.asked()); n >= 6 {
 		t.Errorf("%d queries: nothing was cached", n)
 	}
-	if _, err := r.Resolve(t.Context(), "absent.test"); err == nil || !strings.Contains(err.Error(), "no such host") {
+	if _, err := r.resolve(t.Context(), wanted{name: "absent.test"}); err == nil || !strings.Contains(err.Error(), "no such host") {
 		t.Error(err)
 	}
 }

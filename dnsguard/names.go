@@ -24,8 +24,8 @@ func addresses(number uint32) (v4, v6 netip.Addr) {
 		netip.AddrFrom16([16]byte{0xfd, 'b', 'e', 'l', 'a', 'y', 13: a, 14: b, 15: c})
 }
 
-// Names remembers which made-up address stands for which name. The zero value is ready to use.
-type Names struct {
+// names remembers which made-up address stands for which name. The zero value is ready to use.
+type names struct {
 	mu       sync.Mutex
 	byName   map[string]*list.Element
 	byNumber map[uint32]*list.Element
@@ -40,7 +40,7 @@ type entry struct {
 }
 
 // assign returns name's addresses. It fails rather than forget an answer that a client may still hold.
-func (n *Names) assign(name string, now time.Time) (v4, v6 netip.Addr, ok bool) {
+func (n *names) assign(name string, now time.Time) (v4, v6 netip.Addr, ok bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	element := n.byName[name]
@@ -55,7 +55,7 @@ func (n *Names) assign(name string, now time.Time) (v4, v6 netip.Addr, ok bool) 
 	return v4, v6, true
 }
 
-func (n *Names) makeRoom(now time.Time) bool {
+func (n *names) makeRoom(now time.Time) bool {
 	if n.byName == nil {
 		n.byName, n.byNumber = map[string]*list.Element{}, map[uint32]*list.Element{}
 	}
@@ -73,7 +73,7 @@ func (n *Names) makeRoom(now time.Time) bool {
 }
 
 // freeNumber goes round the whole range, so that a forgotten address is not soon given to another name.
-func (n *Names) freeNumber() uint32 {
+func (n *names) freeNumber() uint32 {
 	for {
 		if n.latest++; n.latest < firstNumber || n.latest > lastNumber {
 			n.latest = firstNumber
@@ -84,15 +84,14 @@ func (n *Names) freeNumber() uint32 {
 	}
 }
 
-func (n *Names) touch(element *list.Element, now time.Time) *entry {
+func (n *names) touch(element *list.Element, now time.Time) *entry {
 	n.byUse.MoveToFront(element)
 	e := element.Value.(*entry)
 	e.used = now
 	return e
 }
 
-// Name returns the name that addr stands for, if any.
-func (n *Names) Name(addr netip.Addr) (string, bool) {
+func (n *names) name(addr netip.Addr) (string, bool) {
 	b := addr.As16()
 	number := uint32(b[13]&1)<<16 | uint32(b[14])<<8 | uint32(b[15])
 	if v4, v6 := addresses(number); addr.Unmap() != v4 && addr != v6 {

@@ -1,11 +1,13 @@
 package dnsguard
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
+	"strings"
 	"sync"
 	"time"
 
@@ -22,12 +24,17 @@ const (
 	maxCached       = 1024
 )
 
-// A Resolver finds real addresses, outside the sandbox. It decides nothing: give it allowed names only.
-type Resolver struct {
+// A resolver finds real addresses, outside the sandbox.
+type resolver struct {
 	settings policy.DNS
 
 	mu    sync.Mutex
-	cache map[string]*lookup
+	cache map[wanted]*lookup
+}
+
+type wanted struct {
+	name string
+	all  bool // the addresses of one family will not do if the query for the other failed
 }
 
 // A lookup is shared by all who want the same name, from when it starts until it expires.
@@ -36,28 +43,27 @@ type lookup struct {
 	addrs []netip.Addr
 	err   error
 
-	expires time.Time // zero until done; guarded by Resolver.mu
+	expires time.Time // zero until done; guarded by resolver.mu
 }
 
-// NewResolver returns a Resolver that uses settings, and the host's own resolver where they are silent.
-func NewResolver(settings policy.DNS) *Resolver {
-	return &Resolver{settings: settings, cache: map[string]*lookup{}}
+// newResolver uses settings, and the host's own resolver where they are silent.
+func newResolver(settings policy.DNS) *resolver {
+	return &resolver{settings: settings, cache: map[wanted]*lookup{}}
 }
 
-// Resolve returns at least one address for a normalised name. The caller must not change the slice.
-func (r *Resolver) Resolve(ctx context.Context, name string) ([]netip.Addr, error) {
-	if addr, ok := r.settings.Hosts[name]; ok {
+func (r *resolver) resolve(ctx context.Context, w wanted) ([]netip.Addr, error) {
+	if addr, ok := r.settings.Hosts[w.name]; ok {
 		return []netip.Addr{addr}, nil
 	}
 	r.mu.Lock()
-	l := r.cache[name]
+	l := r.cache[w]
 	if l == nil || !l.expires.IsZero() && time.Now().After(l.expires) {
 		if len(r.cache) >= maxCached {
 			clear(r.cache)
 		}
 		l = &lookup{done: make(chan struct{})}
-		r.cache[name] = l
-		go r.run(l, name)
+		r.cache[w] = l
+		go r.run(l, w)
 	}
 	r.mu.Unlock()
 	select {
@@ -68,15 +74,16 @@ func (r *Resolver) Resolve(ctx context.Context, name string) ([]netip.Addr, erro
 	}
 }
 
-func (r *Resolver) run(l *lookup, name string) {
+func (r *resolver) run(l *lookup, w wanted) {
 	defer close(l.done)
 	ctx, cancel := context.WithTimeout(context.Background(), resolveTimeout)
 	defer cancel()
 	keep := cacheTime
 	if len(r.settings.Servers) > 0 {
-		l.addrs, keep, l.err = r.askServers(ctx, name)
+		l.addrs, keep, l.err = r.askServers(ctx, w)
 	} else {
-		l.addrs, l.err = net.DefaultResolver.LookupNetIP(ctx, "ip", name)
+		// The C library's resolver, which a program that embeds belay may have, cannot be made strict.
+		l.addrs, l.err = (&net.Resolver{PreferGo: w.all, StrictErrors: w.all}).LookupNetIP(ctx, "ip", w.name)
 	}
 	if l.err != nil {
 		keep = failureTime
@@ -89,21 +96,20 @@ func (r *Resolver) run(l *lookup, name string) {
 	l.expires = time.Now().Add(keep)
 }
 
-// askServers returns name's addresses and how long they may be kept.
-func (r *Resolver) askServers(ctx context.Context, name string) (addrs []netip.Addr, keep time.Duration, err error) {
+// askServers also returns how long the addresses may be kept.
+func (r *resolver) askServers(ctx context.Context, w wanted) (addrs []netip.Addr, keep time.Duration, err error) {
 	var (
 		replies [2]*dns.Msg
 		errs    [2]error
 		both    sync.WaitGroup
 	)
 	for i, qtype := range []uint16{dns.TypeA, dns.TypeAAAA} {
-		both.Go(func() { replies[i], errs[i] = r.exchange(ctx, name, qtype) })
+		both.Go(func() { replies[i], errs[i] = r.exchange(ctx, w.name, qtype) })
 	}
 	both.Wait()
-	keep, err = cacheTime, errors.New("no such host")
-	for i, reply := range replies {
-		if errs[i] != nil {
-			err = errs[i]
+	keep, err = cacheTime, cmp.Or(errs[:]...)
+	for _, reply := range replies {
+		if reply == nil {
 			continue
 		}
 		for _, record := range reply.Answer {
@@ -120,14 +126,17 @@ func (r *Resolver) askServers(ctx context.Context, name string) (addrs []netip.A
 			}
 		}
 	}
-	if len(addrs) == 0 {
-		return nil, 0, fmt.Errorf("lookup %s: %w", name, err)
+	switch {
+	case err != nil && (w.all || len(addrs) == 0):
+		return nil, 0, fmt.Errorf("lookup %s: %w", w.name, err)
+	case len(addrs) == 0:
+		return nil, 0, &net.DNSError{Name: w.name, Err: "no such host", IsNotFound: true}
 	}
 	return addrs, keep, nil
 }
 
 // exchange builds a query of its own, and goes round the servers twice until one gives a definite answer.
-func (r *Resolver) exchange(ctx context.Context, name string, qtype uint16) (*dns.Msg, error) {
+func (r *resolver) exchange(ctx context.Context, name string, qtype uint16) (*dns.Msg, error) {
 	servers, err := r.servers()
 	if err != nil {
 		return nil, err
@@ -143,18 +152,32 @@ func (r *Resolver) exchange(ctx context.Context, name string, qtype uint16) (*dn
 				break
 			}
 		}
-		if err != nil {
-			continue
-		}
-		if reply.Rcode == dns.RcodeSuccess || reply.Rcode == dns.RcodeNameError {
+		switch {
+		case err != nil:
+		case reply.Rcode != dns.RcodeSuccess && reply.Rcode != dns.RcodeNameError:
+			err = fmt.Errorf("%s answered %s", server, dns.RcodeToString[reply.Rcode])
+			if reply.Rcode == dns.RcodeFormatError {
+				query.Extra = nil // it may not know EDNS (RFC 6891, section 7)
+			}
+		case !answers(reply, query.Question[0]):
+			err = fmt.Errorf("%s answered another question", server)
+		default:
 			return reply, nil
 		}
-		err = fmt.Errorf("%s answered %s", server, dns.RcodeToString[reply.Rcode])
 	}
 	return nil, err
 }
 
-func (r *Resolver) servers() (servers []string, err error) {
+// answers makes the check of RFC 5452, section 9.1. The library compares only the ID.
+func answers(reply *dns.Msg, q dns.Question) bool {
+	if !reply.Response || len(reply.Question) != 1 {
+		return false
+	}
+	got := reply.Question[0]
+	return strings.EqualFold(got.Name, q.Name) && got.Qtype == q.Qtype && got.Qclass == q.Qclass
+}
+
+func (r *resolver) servers() (servers []string, err error) {
 	for _, server := range r.settings.Servers {
 		servers = append(servers, server.String())
 	}

@@ -21,11 +21,6 @@ const (
 	dialTimeout      = 30 * time.Second
 )
 
-// bound is a refusal that no policy can lift.
-func bound(reason string) policy.Decision {
-	return policy.Decision{Effect: policy.Deny, Rule: "bounds", Reason: reason}
-}
-
 // A bucket enforces network.rate: Count connections at once, and then Count in every Per.
 type bucket struct {
 	mu    sync.Mutex

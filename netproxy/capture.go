@@ -3,10 +3,10 @@ package netproxy
 import (
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"io"
 	"net/netip"
 	"os"
-	"syscall"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
@@ -14,7 +14,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/belay-sandbox/belay/dnsguard"
-	"github.com/belay-sandbox/belay/policy"
 )
 
 const loopbackIndex = 1 // in every network namespace
@@ -25,7 +24,7 @@ const loopbackIndex = 1 // in every network namespace
 func (p *Proxy) capture(inside opener) (ipv6 bool, err error) {
 	// The rules come first. With routes but no rules, a connection would wait for its timeout.
 	if err := p.installRules(inside); err != nil {
-		return false, err
+		return false, fmt.Errorf("add the rules: %w", err)
 	}
 	routing, err := openNetlink(inside, unix.NETLINK_ROUTE)
 	if err != nil {
@@ -40,7 +39,7 @@ func (p *Proxy) capture(inside opener) (ipv6 bool, err error) {
 	}
 	self4, self6 := dnsguard.Self()
 	if err := start(self4, loopback(capturePort)); err != nil {
-		return false, err
+		return false, fmt.Errorf("route to the proxy: %w", err)
 	}
 	return start(self6, loopback6(capturePort)) == nil, nil
 }
@@ -131,7 +130,7 @@ func openNetlink(socket opener, protocol int) (*os.File, error) {
 	return os.NewFile(uintptr(fd), "netlink"), nil
 }
 
-// tellKernel sends messages and returns the first error. The kernel has answered by the time sendto returns.
+// tellKernel sends messages and returns the first error. The kernel has answered by the time the write returns.
 func tellKernel(socket *os.File, messages []netlink.Message) error {
 	var packet []byte
 	for _, m := range messages {
@@ -142,30 +141,15 @@ func tellKernel(socket *os.File, messages []netlink.Message) error {
 		}
 		packet = append(packet, b...)
 	}
-	fd := int(socket.Fd())
-	if err := unix.Sendto(fd, packet, 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}); err != nil {
+	if _, err := socket.Write(packet); err != nil {
 		return err
 	}
-	var reply [unix.NLMSG_HDRLEN + 4]byte // an error's code follows its header
-	if _, _, err := unix.Recvfrom(fd, reply[:], unix.MSG_DONTWAIT); errors.Is(err, unix.EAGAIN) {
+	// With no acknowledgement asked for, a message can only be an error, whose code follows its header.
+	var reply [unix.NLMSG_HDRLEN + 4]byte
+	if _, _, err := unix.Recvfrom(int(socket.Fd()), reply[:], unix.MSG_DONTWAIT); errors.Is(err, unix.EAGAIN) {
 		return nil
 	} else if err != nil {
-		return err
+		return os.NewSyscallError("recvfrom", err)
 	}
-	return syscall.Errno(-int32(binary.NativeEndian.Uint32(reply[unix.NLMSG_HDRLEN:])))
-}
-
-func (c *client) serveCaptured() {
-	dst, ok := c.conn.originalDestination()
-	if !ok || dst.Addr().IsLoopback() { // the latter came to the listener directly
-		c.abort()
-		return
-	}
-	c.findStep(dst)
-	l, err := c.openTunnel(c.proxy.targetOf(policy.Host{Addr: dst.Addr()}, dst.Port()))
-	if err != nil {
-		c.abort()
-		return
-	}
-	c.runTunnel(l, nil)
+	return fmt.Errorf("the kernel answered: %w", unix.Errno(-int32(binary.NativeEndian.Uint32(reply[unix.NLMSG_HDRLEN:]))))
 }

@@ -27,7 +27,7 @@ func FuzzSOCKS(f *testing.F) {
 			return
 		}
 		// What is logged, and written in a CONNECT to an upstream proxy, must mean what was judged.
-		if again, err := new(Proxy).parseTarget(got.String(), 0); err != nil || again != got || strings.ContainsAny(got.String(), " \r\n") {
+		if again, err := parseTarget(got.String(), 0); err != nil || again != got || strings.ContainsAny(got.String(), " \r\n") {
 			t.Errorf("%q reads as %v, %v", got, again, err)
 		}
 	})

@@ -11,7 +11,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/belay-sandbox/belay/dnsguard"
 	"github.com/belay-sandbox/belay/internal/hint"
 	"github.com/belay-sandbox/belay/policy"
 )
@@ -89,31 +88,23 @@ func (p *Proxy) listenAsProxy(open opener) error {
 }
 
 func (p *Proxy) serveDNS(open opener, ipv6 bool) error {
-	server := dnsguard.NewServer(dnsguard.Config{
-		Gate: p.gate, Resolver: p.resolver, Names: &p.names, IPv6: ipv6, Step: p.config.Step,
-	})
 	udp, err := bind(open, unix.SOCK_DGRAM, loopback(dnsPort))
 	if err != nil {
 		return err
 	}
 	defer udp.Close()
-	conn, err := net.FilePacketConn(udp.File)
+	packets, err := net.FilePacketConn(udp.File)
 	if err != nil {
 		return err
 	}
-	p.own(conn)
-	server.ServeUDP(p.ctx, conn.(*net.UDPConn))
+	p.own(packets)
 	tcp, err := bind(open, unix.SOCK_STREAM, loopback(dnsPort))
 	if err != nil {
 		return err
 	}
-	defer tcp.Close()
-	l, err := net.FileListener(tcp.File)
-	if err == nil {
-		p.own(l)
-		server.ServeTCP(p.ctx, l)
-	}
-	return err
+	p.own(tcp)
+	p.dns.Serve(p.ctx, packets.(*net.UDPConn), tcp, ipv6)
+	return nil
 }
 
 // listen serves each connection to addr in a goroutine of its own.
@@ -125,14 +116,14 @@ func (p *Proxy) listen(open opener, addr netip.AddrPort, serve func(*client)) (*
 	p.own(l)
 	go func() {
 		for {
-			conn, err := l.accept()
+			conn, err := l.Accept()
 			switch {
 			case errors.Is(err, net.ErrClosed):
 				return
 			case err != nil:
 				time.Sleep(50 * time.Millisecond) // out of descriptors: the connection waits in the backlog
 			default:
-				p.accept(conn, serve)
+				p.accept(conn.(*socket), serve)
 			}
 		}
 	}()
@@ -147,6 +138,16 @@ func (p *Proxy) own(l io.Closer) {
 		return
 	}
 	p.listeners = append(p.listeners, l)
+}
+
+// disown closes listeners before the Proxy's end. Their connections stay open.
+func (p *Proxy) disown(listeners []io.Closer) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, l := range listeners {
+		_ = l.Close()
+	}
+	p.listeners = slices.DeleteFunc(p.listeners, func(l io.Closer) bool { return slices.Contains(listeners, l) })
 }
 
 // bind returns a socket bound to addr, and listening if it is a stream. Port 0 is any that is free.
@@ -179,5 +180,3 @@ func bind(open opener, typ int, addr netip.AddrPort) (*socket, error) {
 	}
 	return newSocket(fd, addr, netip.AddrPort{}), nil
 }
-
-func addrPort(addr net.Addr) netip.AddrPort { return addr.(*net.TCPAddr).AddrPort() }

@@ -6,7 +6,6 @@ import (
 	"io"
 	"net/netip"
 	"os"
-	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -72,14 +71,4 @@ func listens(diag *os.File, addr netip.AddrPort) bool {
 	var reply unix.NlMsghdr // the rest of the message is discarded
 	return binary.Write(diag, binary.NativeEndian, request) == nil &&
 		binary.Read(diag, binary.NativeEndian, &reply) == nil && reply.Type == unix.SOCK_DIAG_BY_FAMILY
-}
-
-// disown closes listeners before the Proxy's end. Their connections stay open.
-func (p *Proxy) disown(listeners []io.Closer) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for _, l := range listeners {
-		_ = l.Close()
-	}
-	p.listeners = slices.DeleteFunc(p.listeners, func(l io.Closer) bool { return slices.Contains(listeners, l) })
 }

@@ -15,7 +15,7 @@ import (
 // forwardPorts carries host_ports in, and publish and login_ports out.
 func (p *Proxy) forwardPorts(inside opener) error {
 	network := p.gate.Policy().Network
-	for _, port := range slices.Compact(slices.Sorted(slices.Values(network.HostPorts))) {
+	for _, port := range distinct(network.HostPorts) {
 		if slices.Contains(network.Publish, port) {
 			return hint.Errorf("remove it from one of them", "port %d is in both network.host_ports and network.publish", port)
 		}
@@ -23,7 +23,7 @@ func (p *Proxy) forwardPorts(inside opener) error {
 			return hint.Errorf("belay uses this port inside the sandbox: move the service to another", "network.host_ports: %w", err)
 		}
 	}
-	for _, port := range slices.Compact(slices.Sorted(slices.Values(network.Publish))) {
+	for _, port := range distinct(network.Publish) {
 		if slices.Contains([]uint16{dnsPort, capturePort}, port) {
 			return hint.Errorf("publish another port", "network.publish: port %d is belay's own inside the sandbox", port)
 		}
@@ -32,13 +32,14 @@ func (p *Proxy) forwardPorts(inside opener) error {
 		}
 	}
 	taken := slices.Concat(network.HostPorts, network.Publish, []uint16{dnsPort, capturePort})
-	logins := slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(network.LoginPorts))),
-		func(port uint16) bool { return slices.Contains(taken, port) })
+	logins := slices.DeleteFunc(distinct(network.LoginPorts), func(port uint16) bool { return slices.Contains(taken, port) })
 	if len(logins) > 0 {
 		p.serving.Go(func() { p.publishLogins(inside, logins) })
 	}
 	return nil
 }
+
+func distinct(ports []uint16) []uint16 { return slices.Compact(slices.Sorted(slices.Values(ports))) }
 
 // listenOnLocalhost listens on both loopback addresses, since programs differ in which one localhost means.
 func (p *Proxy) listenOnLocalhost(open opener, port uint16, serve func(*client)) ([]io.Closer, error) {
@@ -61,11 +62,8 @@ func localhost(port uint16) target { return target{policy.Host{Name: "localhost"
 
 func (c *client) serveHostPort(port uint16) {
 	c.findStep(loopback(port))
-	r := &route{
-		client: c, target: localhost(port), rule: "network.host_ports",
-		addrs: []netip.AddrPort{loopback(port), loopback6(port)},
-	}
-	if l, err := r.dial(c.ctx, true); err != nil {
+	r := &route{client: c, target: localhost(port), rule: "network.host_ports", addrs: []netip.Addr{loopback(0).Addr(), netip.IPv6Loopback()}}
+	if l, err := r.dial(true); err != nil {
 		c.abort()
 	} else {
 		c.relay(l, func() error { return nil })

@@ -1,8 +1,9 @@
 // Package netproxy is a sandbox's only way out: an HTTP proxy, a SOCKS5 proxy and the capture of plain TCP.
 //
-// It runs outside the sandbox, on sockets that were made inside. Whichever way a connection comes in, it
-// takes the one path in route.go: decide, resolve, check each address, dial that address. Nothing that a
-// client sends is trusted, nor any reply from DNS. The policy, the host's roots and its upstream proxy are.
+// It runs outside the sandbox, on sockets that were made inside. Whichever way a connection comes in (entrance.go),
+// it takes the one path in route.go: decide, resolve, check each address, dial that address. Every decision on the
+// way is in decide.go. Nothing that a client sends is trusted, nor any reply from DNS. The policy, the host's roots
+// and its upstream proxy are.
 package netproxy
 
 import (
@@ -57,8 +58,7 @@ func lookupEnv(env []string, name string) string {
 type Proxy struct {
 	config      Config
 	gate        *gate.Gate
-	resolver    *dnsguard.Resolver
-	names       dnsguard.Names
+	dns         *dnsguard.Guard
 	upstream    upstream
 	credentials []credential
 	authority   func() (*authority, error) // made on first use; nil unless the policy had a host to inspect at the start
@@ -92,7 +92,7 @@ func New(ctx context.Context, config Config) (*Proxy, error) {
 	p := &Proxy{
 		config:   config,
 		gate:     config.Gate,
-		resolver: dnsguard.NewResolver(pol.Network.DNS),
+		dns:      dnsguard.New(config.Gate, config.Step),
 		upstream: upstreamOf(pol, config),
 		pipes:    make(chan *pipe, maxPipes),
 		clients:  map[*client]struct{}{},

@@ -1,10 +1,10 @@
 package netproxy
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net"
 	"net/http"
 	"strings"
@@ -16,7 +16,6 @@ import (
 type refusal struct {
 	policy.Decision
 	target string
-	status int // 0 means 403
 }
 
 func (r *refusal) Error() string {
@@ -37,9 +36,9 @@ type malformed struct {
 func errorReply(err error) *http.Response {
 	status, cause, body := http.StatusBadGateway, "upstream-failed", fmt.Sprintf("belay allowed this, but it failed: %v\n", err)
 	if r, ok := errors.AsType[*refusal](err); ok {
-		status, cause, body = cmp.Or(r.status, http.StatusForbidden), "blocked-by-allowlist", r.Error()+"\n"
-		if status == http.StatusTooManyRequests {
-			cause = "rate-limited"
+		status, cause, body = http.StatusForbidden, "blocked-by-allowlist", r.Error()+"\n"
+		if r.Decision == tooFast() || r.Decision == tooManyRequests() {
+			status, cause = http.StatusTooManyRequests, "rate-limited"
 		}
 		if r.Hint != "" {
 			body += "The user, outside the sandbox, can change that: " + r.Hint + "\n"
@@ -58,4 +57,12 @@ func errorReply(err error) *http.Response {
 		},
 		ContentLength: int64(len(body)), Body: io.NopCloser(strings.NewReader(body)),
 	}
+}
+
+func writeError(w http.ResponseWriter, err error) int {
+	reply := errorReply(err)
+	maps.Copy(w.Header(), reply.Header)
+	w.WriteHeader(reply.StatusCode)
+	_, _ = io.Copy(w, reply.Body)
+	return reply.StatusCode
 }

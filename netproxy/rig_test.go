@@ -18,6 +18,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -30,12 +31,14 @@ import (
 )
 
 // A world is everything outside the proxy: servers on loopback, their CA, and a DNS server that says
-// 127.0.0.1 for every name, but ::1 for v6.test and nothing for far.test.
+// 127.0.0.1 for every name, but ::1 for v6.test and nothing for far.test. For failing.test it fails, and for
+// half.test it fails on AAAA. slow.test takes its time, and moving.test is 127.0.0.2 after the first answer.
 type world struct {
 	t      *testing.T
 	ca     *authority
 	caFile string
 	dns    string
+	moves  atomic.Int32
 
 	mu     sync.Mutex
 	asked  []string
@@ -67,11 +70,19 @@ func (w *world) ServeDNS(out dns.ResponseWriter, query *dns.Msg) {
 	w.asked = append(w.asked, q.Name)
 	w.mu.Unlock()
 	text := q.Name + " A 127.0.0.1"
-	if q.Name == "v6.test." {
+	if q.Name == "moving.test." && q.Qtype == dns.TypeA {
+		text = fmt.Sprintf("moving.test. 0 A 127.0.0.%d", min(w.moves.Add(1), 2))
+	} else if q.Name == "v6.test." {
 		text = q.Name + " AAAA ::1"
 	}
 	if record, _ := dns.NewRR(text); record.Header().Rrtype == q.Qtype && q.Name != "far.test." {
 		reply.Answer = []dns.RR{record}
+	}
+	if q.Name == "failing.test." || q.Name == "half.test." && q.Qtype == dns.TypeAAAA {
+		reply.Answer, reply.Rcode = nil, dns.RcodeServerFailure
+	}
+	if q.Name == "slow.test." {
+		time.Sleep(1200 * time.Millisecond)
 	}
 	_ = out.WriteMsg(reply)
 }

@@ -80,6 +80,25 @@ func TestResolvedAddressIsJudged(t *testing.T) {
 	}
 }
 
+func TestAddressThatWasJudgedIsTheOneDialled(t *testing.T) {
+	w := newWorld(t)
+	server := w.serveTCP("moving.test", func(conn *net.TCPConn) { fmt.Fprint(conn, "judged") })
+	other, err := net.Listen("tcp", named("127.0.0.2", server))
+	testenv.Must(t, err)
+	defer other.Close()
+	go func() {
+		if conn, err := other.Accept(); err == nil {
+			t.Error("the second answer was dialled")
+			conn.Close()
+		}
+	}()
+	w.start(allowing(server, "{cidr: 127.0.0.1/32}"))
+	has(t, say(w.tunnel(server), ""), "judged")
+	if _, status := w.connect(server, ""); status != 403 {
+		t.Errorf("once the name has moved: %d", status)
+	}
+}
+
 func TestIPv6ByNameAndByAddress(t *testing.T) {
 	w := newWorld(t)
 	server := w.serveTCP("v6.test", echo)
@@ -94,11 +113,11 @@ func TestIPv6ByNameAndByAddress(t *testing.T) {
 func TestNextAddressIsTriedWhenOneFails(t *testing.T) {
 	w := newWorld(t)
 	good := netip.MustParseAddrPort(w.serveTCP("127.0.0.1", echo))
-	bad := netip.AddrPortFrom(netip.MustParseAddr("127.0.0.2"), good.Port())
-	conn, err := dialFirst(t.Context(), []netip.AddrPort{bad, bad, good})
+	bad := netip.MustParseAddr("127.0.0.2")
+	conn, err := dialFirst(t.Context(), []netip.Addr{bad, bad, good.Addr()}, good.Port())
 	testenv.Must(t, err)
 	conn.Close()
-	if _, err := dialFirst(t.Context(), []netip.AddrPort{bad, bad}); err == nil {
+	if _, err := dialFirst(t.Context(), []netip.Addr{bad, bad}, good.Port()); err == nil {
 		t.Error("connected to nothing")
 	}
 }
@@ -126,7 +145,7 @@ func TestConnectWaitsForASlowHandshakeOrIsCancelled(t *testing.T) {
 	if _, err := connect(ctx, onHost, l.local); !errors.Is(err, context.DeadlineExceeded) {
 		t.Errorf("with a full backlog: %v", err)
 	}
-	time.AfterFunc(100*time.Millisecond, func() { _, _ = l.accept() })
+	time.AfterFunc(100*time.Millisecond, func() { _, _ = l.Accept() })
 	second, err := connect(t.Context(), onHost, l.local)
 	testenv.Must(t, err)
 	testenv.Must(t, second.Close())
@@ -308,6 +327,44 @@ func TestUpstreamProxy(t *testing.T) {
 	has(t, fetch(w.client("http", false), "GET", "http://far.test"), "502 ", "wants a user and password")
 	w.start(rules, "HTTPS_PROXY=gopher://proxy.test")
 	has(t, fetch(w.client("http", false), "GET", "http://"+near), "502", "proxy setting")
+}
+
+func TestStalledResolverSkipsNoAddressCheck(t *testing.T) {
+	w := newWorld(t)
+	w.start(allowing("far.test", "slow.test", "failing.test", allow("half.test:80")), "HTTP_PROXY=http://"+w.serveHTTP("proxy.test", describe))
+	client := w.client("http", false)
+	has(t, fetch(client, "GET", "http://far.test"), "200 ")
+	has(t, fetch(client, "GET", "http://slow.test"), "403 ", "not a public address")
+	has(t, fetch(client, "GET", "http://failing.test"), "502 ", "could not be checked", "network.dns.")
+	has(t, fetch(client, "GET", "http://half.test"), "502 ", "could not be checked")
+
+	// Without that proxy only a checked address is dialled, so one family will do.
+	server := w.serveHTTP("half.test", describe)
+	w.start(allowing(allow(server)))
+	has(t, fetch(w.client("http", false), "GET", "http://"+server), "200 ")
+}
+
+func TestUpstreamProxyMaySendInterimReplies(t *testing.T) {
+	w := newWorld(t)
+	company := w.serveTCP("proxy.test", func(conn *net.TCPConn) {
+		_, _ = http.ReadRequest(bufio.NewReader(conn))
+		fmt.Fprint(conn, "HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\ngreeting")
+	})
+	w.start(allowing("far.test"), "HTTPS_PROXY=http://"+company)
+	has(t, say(w.tunnel("far.test:443"), ""), "greeting")
+}
+
+func TestOptionsForTheWholeServer(t *testing.T) {
+	w := newWorld(t)
+	firstLine := w.serveTCP("a.test", func(conn *net.TCPConn) {
+		req, _ := http.ReadRequest(bufio.NewReader(conn))
+		fmt.Fprintf(conn, "HTTP/1.0 200 OK\r\n\r\n[%s]", req.RequestURI)
+	})
+	w.start(allowing(allow(firstLine)))
+	has(t, say(w.dial(w.proxy.httpPort), "OPTIONS http://"+firstLine+" HTTP/1.0\r\n\r\n"), "[*]")
+	has(t, say(w.tunnel(firstLine), "OPTIONS * HTTP/1.0\r\n\r\n"), "[*]")
+	w.start(allowing("far.test"), "HTTP_PROXY=http://"+firstLine)
+	has(t, say(w.tunnel("far.test:80"), "OPTIONS * HTTP/1.0\r\n\r\n"), "[http://far.test/]")
 }
 
 func TestHostHeaderDoesNotSteerTheUpstreamProxy(t *testing.T) {

@@ -1,16 +1,13 @@
 package netproxy
 
 import (
-	"context"
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"io"
 	"net"
 	"net/netip"
 	"os"
 	"syscall"
-	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -49,8 +46,8 @@ func tune(fd int, addr netip.AddrPort) {
 	set(unix.IPPROTO_TCP, unix.TCP_KEEPINTVL, keepAliveSeconds)
 }
 
-// accept waits for the next connection to a listening socket.
-func (s *socket) accept() (*socket, error) {
+// Accept waits for the next connection to a listening socket.
+func (s *socket) Accept() (net.Conn, error) {
 	var (
 		peer  rawAddress
 		fd    uintptr
@@ -67,46 +64,6 @@ func (s *socket) accept() (*socket, error) {
 		return nil, errno
 	}
 	return newSocket(int(fd), s.local, peer.addrPort()), nil
-}
-
-// connect dials addr, for as long as ctx and dialTimeout allow.
-func connect(ctx context.Context, open opener, addr netip.AddrPort) (*socket, error) {
-	to := rawAddressOf(addr)
-	fd, err := open(inetKind(to.family(), unix.SOCK_STREAM))
-	if err != nil {
-		return nil, fmt.Errorf("connect to %s: %w", addr, err)
-	}
-	tune(fd, addr)
-	var errno syscall.Errno
-	settled := func(fd uintptr) bool { // connecting again tells how the first attempt stands
-		_, _, errno = unix.RawSyscall(unix.SYS_CONNECT, fd, uintptr(unsafe.Pointer(&to)), uintptr(len(to)))
-		return errno != unix.EINPROGRESS && errno != unix.EALREADY
-	}
-	done := settled(uintptr(fd))
-	done = done || settled(uintptr(fd)) // on loopback the handshake is over by now
-	s := newSocket(fd, netip.AddrPort{}, addr)
-	if !done {
-		err = s.within(ctx, func() error { return s.raw.Write(settled) })
-	}
-	if err == nil && errno != 0 {
-		err = errno
-	}
-	if err != nil {
-		_ = s.Close()
-		return nil, fmt.Errorf("connect to %s: %w", addr, err)
-	}
-	return s, nil
-}
-
-// within breaks off a handshake on s when ctx ends or dialTimeout has passed.
-func (s *socket) within(ctx context.Context, handshake func() error) error {
-	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
-	defer cancel()
-	stop := context.AfterFunc(ctx, func() { _ = s.SetDeadline(time.Unix(1, 0)) })
-	if err := handshake(); stop() {
-		return err
-	}
-	return ctx.Err()
 }
 
 // transfer is recv or send.
@@ -178,6 +135,7 @@ func (s *socket) originalDestination() (dst netip.AddrPort, ok bool) {
 	return dst, ok
 }
 
+func (s *socket) Addr() net.Addr       { return s.LocalAddr() }
 func (s *socket) LocalAddr() net.Addr  { return net.TCPAddrFromAddrPort(s.local) }
 func (s *socket) RemoteAddr() net.Addr { return net.TCPAddrFromAddrPort(s.remote) }
 

@@ -1,14 +1,12 @@
 package netproxy
 
 import (
-	"bufio"
 	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"net/netip"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -42,44 +40,27 @@ const (
 
 func (s socksStatus) Error() string { return fmt.Sprintf("SOCKS status %d", byte(s)) }
 
-func (s socksStatus) reply() []byte {
-	return []byte{socksVersion, byte(s), 0, socksIPv4, 0, 0, 0, 0, 0, 0}
-}
-
-func (c *client) serveSOCKS() {
-	c.findStep(c.conn.local)
-	in := bufio.NewReaderSize(c.conn, 512)
-	_ = c.conn.SetReadDeadline(time.Now().Add(handshakeTimeout))
-	t, err := readSOCKS(in, c.conn)
-	if err != nil {
-		if status, ok := errors.AsType[socksStatus](err); ok {
-			_, _ = c.conn.Write(status.reply())
-		}
-		c.linger()
-		return
-	}
-	_ = c.conn.SetReadDeadline(time.Time{})
-	l, err := c.openTunnel(c.proxy.targetOf(t.host, t.port))
-	if err != nil {
-		_, _ = c.conn.Write(socksStatusOf(err).reply())
-		c.linger()
-	} else if _, err := c.conn.Write(socksOK.reply()); err == nil {
-		c.runTunnel(l, buffered(in))
-	}
+func socksReply(err error) []byte {
+	return []byte{socksVersion, byte(socksStatusOf(err)), 0, socksIPv4, 0, 0, 0, 0, 0, 0}
 }
 
 func socksStatusOf(err error) socksStatus {
-	if _, ok := errors.AsType[*refusal](err); ok {
+	status := socksUnreachable
+	switch {
+	case err == nil:
+		return socksOK
+	case errors.As(err, new(*refusal)):
 		return socksNotAllowed
-	} else if errors.Is(err, unix.ECONNREFUSED) {
+	case errors.Is(err, unix.ECONNREFUSED):
 		return socksRefused
-	} else if errors.Is(err, unix.ENETUNREACH) {
+	case errors.Is(err, unix.ENETUNREACH):
 		return socksNoNetwork
 	}
-	return socksUnreachable
+	errors.As(err, &status)
+	return status
 }
 
-// readSOCKS answers the greeting and reads the request. An error that is a socksStatus is for the client.
+// readSOCKS answers the greeting and reads the request.
 func readSOCKS(in io.Reader, out io.Writer) (target, error) {
 	var err error
 	read := func(n byte) []byte {
@@ -90,15 +71,15 @@ func readSOCKS(in io.Reader, out io.Writer) (target, error) {
 		return b
 	}
 	if read(1)[0] != socksVersion {
-		return target{}, errors.New("not SOCKS5")
+		return target{}, errNoReply
 	}
 	methods := read(read(1)[0])
 	if err != nil {
-		return target{}, err
+		return target{}, errNoReply
 	}
 	if bytes.IndexByte(methods, socksNoAuth) < 0 {
 		_, _ = out.Write([]byte{socksVersion, socksNoMethod})
-		return target{}, errors.New("the client insists on authentication")
+		return target{}, errNoReply
 	}
 	_, err = out.Write([]byte{socksVersion, socksNoAuth})
 
@@ -118,7 +99,7 @@ func readSOCKS(in io.Reader, out io.Writer) (target, error) {
 	}
 	port := binary.BigEndian.Uint16(read(2))
 	if err != nil {
-		return target{}, err
+		return target{}, errNoReply
 	}
 	host, err := policy.ParseHost(name)
 	switch {

@@ -71,17 +71,17 @@ func (p *Proxy) dialUpstream(ctx context.Context, via *url.URL, t target, tunnel
 	if via.Scheme == "https" {
 		port = 443
 	}
-	proxy, err := p.parseTarget(via.Host, port)
+	proxy, err := parseTarget(via.Host, port)
 	if err != nil {
-		return nil, err
+		return nil, errors.New("it is not a host and a port") // which is no fault of the client's
 	}
 	addrs := []netip.Addr{proxy.host.Addr}
 	if !proxy.host.IsAddr() {
-		if addrs, err = p.resolver.Resolve(ctx, proxy.host.Name); err != nil {
+		if addrs, err = p.dns.Resolve(ctx, proxy.host.Name); err != nil {
 			return nil, err
 		}
 	}
-	socket, err := dialFirst(ctx, withPort(addrs, proxy.port))
+	socket, err := dialFirst(ctx, addrs, proxy.port)
 	if err != nil {
 		return nil, err
 	}
@@ -110,16 +110,20 @@ func requestTunnel(conn net.Conn, user *url.Userinfo, t target) error {
 	if _, err := io.WriteString(conn, request+"\r\n"); err != nil {
 		return err
 	}
-	reply, err := http.ReadResponse(bufio.NewReader(byteByByte{io.LimitReader(conn, maxHeader)}), &http.Request{Method: http.MethodHead})
-	switch {
-	case err != nil:
-		return err
-	case reply.StatusCode == http.StatusProxyAuthRequired:
-		return errProxyPassword
-	case reply.StatusCode/100 != 2:
-		return fmt.Errorf("it answered %d %s", reply.StatusCode, http.StatusText(reply.StatusCode))
+	in := bufio.NewReader(byteByByte{io.LimitReader(conn, maxHeader)})
+	for { // past any interim replies (RFC 9110, section 15.2)
+		reply, err := http.ReadResponse(in, &http.Request{Method: http.MethodHead})
+		switch {
+		case err != nil:
+			return err
+		case reply.StatusCode/100 == 2:
+			return nil
+		case reply.StatusCode == http.StatusProxyAuthRequired:
+			return errProxyPassword
+		case reply.StatusCode/100 != 1:
+			return fmt.Errorf("it answered %d %s", reply.StatusCode, http.StatusText(reply.StatusCode))
+		}
 	}
-	return nil
 }
 
 // byteByByte keeps a bufio.Reader from taking what follows the header, such as an ssh server's greeting.
