@@ -11,14 +11,9 @@ import (
 
 // planCommands makes the command gate, and adds its system call filter.
 func (s *Sandbox) planCommands(spec *jail.Spec) (err error) {
-	s.commands, err = shim.New(shim.Config{Gate: s.gate, NextStep: s.workspace.NextStep, Shared: s.config.Isolation == Minimal})
-	if err != nil {
-		return err
-	}
 	s.log.Conceal(secretValues(s.gate.Policy().Environ(os.Environ()))...)
-	spec.Nested = s.commands.Nests()
-	spec.Filter, spec.Listen = s.commands.Filter()
-	return nil
+	s.commands, err = shim.New(shim.Config{Gate: s.gate, NextStep: s.workspace.NextStep, Shared: s.config.Isolation == Minimal}, spec)
+	return err
 }
 
 // secretValues returns the values of the variables that are named like secrets. A shell expands them into

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -23,10 +22,8 @@ import (
 
 // The statuses that Run gives for what is not the command's own doing.
 const (
-	statusTimeout  = 124
-	statusFailed   = 125
-	statusRefused  = 126
-	statusNotFound = 127
+	statusTimeout = 124
+	statusFailed  = 125
 )
 
 // Cmd is a command to run in a sandbox.
@@ -78,26 +75,11 @@ func (s *Sandbox) Run(ctx context.Context, c Cmd) (status int, err error) {
 
 // Status returns the exit status that stands for an error from Start or Spawn.
 func Status(err error) int {
-	var failed execError
-	switch {
-	case errors.Is(err, ErrTimeout):
+	if errors.Is(err, ErrTimeout) {
 		return statusTimeout
-	case errors.Is(err, shim.ErrRefused):
-		return statusRefused
-	case !errors.As(err, &failed):
-		return statusFailed
-	case errors.Is(err, fs.ErrNotExist):
-		return statusNotFound
-	case errors.Is(err, fs.ErrPermission):
-		return statusRefused
 	}
-	return statusFailed
+	return shim.Status(err)
 }
-
-// execError is a failure of the command's own exec.
-type execError struct{ error }
-
-func (e execError) Unwrap() error { return e.error }
 
 // Spawn starts a command. If ctx ends first, the command is killed with its process group.
 func (s *Sandbox) Spawn(ctx context.Context, c Cmd) (*Process, error) {
@@ -162,13 +144,8 @@ func (p *Process) start(ctx context.Context, c Cmd, meter func(int) int) (exited
 		dir = s.mountAt
 	}
 	env := overlayEnv(s.env, slices.Concat([]string{"PWD=" + dir}, c.Env))
-	exited, err = s.commands.Launch(ctx, shim.Command{Argv: c.Args, Env: env, Dir: dir, Agent: c.Agent}, func() (err error) {
-		p.process, err = s.jail.Spawn(jail.Command{Argv: c.Args, Env: env, Dir: dir, Terminal: p.streams.Terminal, Job: c.Suspend != nil}, p.streams.FDs)
-		if err != nil {
-			return execError{err}
-		}
-		return nil
-	})
+	command := jail.Command{Argv: c.Args, Env: env, Dir: dir, Terminal: p.streams.Terminal, Job: c.Suspend != nil}
+	p.process, exited, err = s.commands.Launch(ctx, command, p.streams.FDs, c.Agent)
 	if err != nil {
 		_ = p.streams.Close() // nothing was passed on
 		if ended := s.Err(); ended != nil {

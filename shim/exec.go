@@ -14,86 +14,87 @@ import (
 
 	"github.com/belay-sandbox/belay/internal/audit"
 	"github.com/belay-sandbox/belay/internal/seccomp/notify"
+	"github.com/belay-sandbox/belay/internal/text"
 	"github.com/belay-sandbox/belay/policy"
 )
-
-const statusRefused = 126
 
 // An execution is one attempt to start a program.
 type execution struct {
 	policy.Exec
 	dir   string
 	began time.Time
+	hold  func() // if set, it is called before anything that may wait
+
+	step  uint64
+	first bool // it opened that step
 }
 
-func (x *execution) ended(op string, step uint64, at time.Time, status *int) audit.Event {
-	return audit.Event{
-		Step: step, Op: op, Args: x.Argv, Dir: x.dir, Status: status,
-		Milliseconds: float64(at.Sub(x.began).Microseconds()) / 1000,
+func (x *execution) event(op string) audit.Event {
+	e := audit.Event{Step: x.step, Kind: audit.Exec, Op: op, Args: x.Argv, Dir: x.dir}
+	if op == audit.OpStep {
+		e.Target = titleOf(x.Argv)
+	} else {
+		e.Target = text.Command(x.Argv)
+	}
+	return e
+}
+
+// ended returns the event for its end. status is nil if it is not known.
+func (x *execution) ended(at time.Time, status *int) audit.Event {
+	e := x.event(audit.OpRun)
+	if x.first {
+		e.Op = audit.OpEnd
+	}
+	e.Status, e.Milliseconds = status, float64(at.Sub(x.began).Microseconds())/1000
+	return e
+}
+
+func (x *execution) aboutToWait() {
+	if x.hold != nil {
+		x.hold()
 	}
 }
 
-// errWouldWait says that a call needs more time than the receiving goroutine has.
-var errWouldWait = errors.New("would wait")
-
-// receive answers what it can at once, and gives each call that has to wait a goroutine of its own. A signal
-// fails a call that has not been received yet, so this loop must come back quickly.
-func (c *Commands) receive() {
-	for {
-		call, ok := c.listener.Receive()
-		if !ok {
-			return
-		}
-		if r, refused := c.filter.Refusal(call); refused {
-			c.work.Go(func() { c.refuse(call, r) })
-		} else if !c.exec(call, false) {
-			c.work.Go(func() { c.exec(call, true) })
-		}
+// judge decides a program, however the gate came to see it, and asks a person if a rule says so. It logs and
+// explains a no. refused, if not nil, is the last program that the same process was denied.
+func (c *Commands) judge(ctx context.Context, x, refused *execution) (policy.Decision, bool) {
+	d := c.gate.Policy().Command(x.Exec)
+	if d.Effect == policy.Allow || c.mode == policy.GateOff {
+		return d, true
 	}
+	// A PATH search goes on after a refusal, and finds /usr/bin's program again in /bin.
+	if refused != nil && slices.Equal(refused.Argv, x.Argv) && refused.Path != x.Path {
+		return d, false
+	}
+	x.aboutToWait()
+	return d, c.gate.Admit(ctx, d, x.event(audit.OpRun))
 }
 
-// exec answers one exec. If that would mean waiting, and it may not, it changes nothing and returns false.
-func (c *Commands) exec(call *notify.Call, mayWait bool) bool {
+// exec returns what an exec fails with, or 0 to let it run.
+func (c *Commands) exec(ctx context.Context, call *notify.Call, hold func()) unix.Errno {
 	thread := int(call.Thread)
 	a := c.steps.of(thread)
 	if c.steps.arrive(a, thread) {
-		c.listener.Answer(call, 0)
-		return true
+		return 0
 	}
-	p := c.config.Gate.Policy()
-	x, err := c.inspect(call, mayWait)
-	if errors.Is(err, errWouldWait) {
-		return false
+	x := &execution{began: time.Now(), hold: hold}
+	if err := c.inspect(x, call); err != nil {
+		return c.verdictUnseen(c.gate.Policy(), x, err, thread)
 	}
-	if err != nil {
-		c.listener.Answer(call, c.verdictUnseen(p, x, err, thread))
-		return true
-	}
-	d := p.Command(x.Exec)
-	var prog program
-	if a == nil || a.agent || len(p.Commands.Agents) > 0 {
-		prog, err = c.identify(x, thread, mayWait)
-	}
-	if !mayWait && (err != nil || d.Effect != policy.Allow) {
-		return false
-	}
+	prog := c.identify(x, thread)
 	proc := c.exits.watch(thread)
 	if proc == nil || !c.listener.Waiting(call) {
-		c.listener.Answer(call, unix.EAGAIN) // the caller has gone, or there is no descriptor left to follow it by
-		return true
+		return unix.EAGAIN // the caller has gone, or there is no descriptor left to follow it by
 	}
-	step, op := c.steps.enter(proc.pid, a, x, prog)
-	if d.Effect != policy.Allow && !c.admitCall(call, d, x, step, proc) {
-		if op == audit.OpEnd {
-			status := statusRefused
-			c.record(x.ended(audit.OpEnd, step, time.Now(), &status))
+	c.steps.enter(proc.pid, a, x, prog)
+	if _, ok := c.judge(ctx, x, proc.refused.Load()); !ok {
+		if proc.refused.Store(x); x.first {
+			c.gate.Record(x.ended(time.Now(), new(statusRefused)))
 		}
-		c.listener.Answer(call, unix.EACCES)
-		return true
+		return unix.EACCES
 	}
-	c.exits.add(proc, running{x, op, step})
-	c.listener.Answer(call, 0)
-	return true
+	c.exits.add(proc, x)
+	return 0
 }
 
 // verdictUnseen answers an exec that inspect could not make out.
@@ -105,11 +106,11 @@ func (c *Commands) verdictUnseen(p *policy.Policy, x *execution, err error, thre
 	switch {
 	case !restricts(p):
 		return 0
-	case x != nil && !passing(err) && p.Command(x.Exec).Effect == policy.Allow:
+	case x.Argv != nil && !passing(err) && p.Command(x.Exec).Effect == policy.Allow:
 		return 0 // no such program, as in most of a PATH search: the kernel has the last word on that
 	case errno == unix.EPERM:
 		c.work.Go(func() {
-			c.config.Gate.Notice(fmt.Sprintf("refused an exec whose arguments cannot be read (process %d); "+
+			c.gate.Notice(fmt.Sprintf("refused an exec whose arguments cannot be read (process %d); "+
 				"command rules need kernel.yama.ptrace_scope below 3, and programs that are readable", thread))
 		})
 	}
@@ -123,56 +124,27 @@ func passing(err error) bool {
 	return slices.Contains([]unix.Errno{unix.EMFILE, unix.ENFILE, unix.ENOMEM, unix.EIO, unix.ESTALE, unix.EINTR}, errno)
 }
 
-// admitCall puts an exec before the gate, and withdraws the question if its process dies.
-func (c *Commands) admitCall(call *notify.Call, d policy.Decision, x *execution, step uint64, proc *process) bool {
-	// A PATH search goes on after a refusal, and finds /usr/bin's program again in /bin.
-	if last := proc.refused.Load(); last != nil && slices.Equal(last.Argv, x.Argv) && last.Path != x.Path {
-		return false
-	}
-	ctx, cancel := context.WithCancel(c.ctx)
-	defer cancel()
-	c.work.Go(func() {
-		for tick := time.Tick(250 * time.Millisecond); ctx.Err() == nil; {
-			select {
-			case <-ctx.Done():
-			case <-tick:
-				if !c.listener.Waiting(call) {
-					cancel()
-				}
-			}
-		}
-	})
-	if !c.admit(ctx, d, x, step) {
-		proc.refused.Store(x)
-		return false
-	}
-	return true
-}
-
-// inspect reads an exec from its caller. For a program that is not there it returns both the exec and an error.
-func (c *Commands) inspect(call *notify.Call, mayWait bool) (*execution, error) {
+// inspect reads an exec from its caller. x.Argv is set even if the error is that there is no such program.
+func (c *Commands) inspect(x *execution, call *notify.Call) (err error) {
 	thread := int(call.Thread)
 	name, pointer := c.filter.Name(call)
 	args, dirfd := call.Args[:], int32(unix.AT_FDCWD)
 	if name == "execveat" {
 		args, dirfd = args[1:], int32(args[0])
 	}
-	x := &execution{began: time.Now()}
-	var err error
 	if x.Path, x.Argv, err = readExec(thread, args[0], args[1], pointer); err != nil {
-		return nil, err
+		return err
 	}
-	procs := &c.steps.processes
 	path := x.Path
 	if dirfd != unix.AT_FDCWD && !filepath.IsAbs(path) {
 		path = strings.TrimSuffix(fmt.Sprintf("/proc/self/fd/%d/%s", dirfd, path), "/")
 	}
 	if !filepath.IsAbs(path) {
-		x.dir, _ = procs.link(thread, "cwd")
+		x.dir, _ = c.steps.link(thread, "cwd")
 	}
 	if link, rest, ok := ownLink(path); ok {
-		if path, err = procs.link(thread, link); err != nil {
-			return x, err
+		if path, err = c.steps.link(thread, link); err != nil {
+			return err
 		}
 		if rest == "" { // it may be a deleted file or a memfd, which no path leads to
 			x.Resolved = strings.TrimSuffix(path, " (deleted)")
@@ -181,14 +153,12 @@ func (c *Commands) inspect(call *notify.Call, mayWait bool) (*execution, error) 
 		path += "/" + rest
 	}
 	if x.Resolved == "" {
-		if x.Resolved, err = c.resolve(thread, absolute(x.dir, path), mayWait); err != nil {
-			return x, err
-		}
+		x.Resolved, err = c.resolve(x, thread, path)
 	}
-	if x.dir == "" {
-		x.dir, _ = procs.link(thread, "cwd")
+	if err == nil && x.dir == "" { // the misses of a PATH search do without
+		x.dir, _ = c.steps.link(thread, "cwd")
 	}
-	return x, nil
+	return err
 }
 
 // ownLink splits a path that starts with one of the caller's links in /proc, which mean something else to

@@ -37,7 +37,7 @@ type explained struct {
 // cannot be.
 func (c *Commands) Explain(e audit.Event) {
 	a, pids := c.steps.listeners(e.Step)
-	if a == nil || !c.config.Gate.Policy().Commands.Explain {
+	if a == nil || !c.gate.Policy().Commands.Explain {
 		return
 	}
 	told := &a.told
@@ -51,10 +51,10 @@ func (c *Commands) Explain(e audit.Event) {
 		return
 	}
 	if c.mode != policy.GateExec { // a command can be refused something before Launch has learnt its pid
-		pids[0] = cmp.Or(pids[0], c.steps.processes.childTagged(c.jail.Pid(), a.tag))
+		pids[0] = cmp.Or(pids[0], c.steps.childTagged(c.jail.Pid(), a.tag))
 	}
 	// A pid that no longer has the step's tag is somebody else's by now.
-	at := slices.IndexFunc(pids, func(pid int) bool { return pid != 0 && c.steps.processes.tag(pid) == a.tag })
+	at := slices.IndexFunc(pids, func(pid int) bool { return pid != 0 && c.steps.tag(pid) == a.tag })
 	if at < 0 {
 		return
 	}

@@ -8,6 +8,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/belay-sandbox/belay/internal/wire"
 )
 
 // processes reads and tags the processes of a sandbox. Pids are the host's unless they are called inner.
@@ -36,7 +38,7 @@ func (p *processes) open(init, innerProc int, shared bool) error {
 	for _, path := range []string{"/proc", "/proc/self/fd", namespace} {
 		fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 		if err != nil {
-			closeAll(fds...)
+			wire.CloseAll(fds)
 			return &os.PathError{Op: "open", Path: path, Err: err}
 		}
 		fds = append(fds, fd)
@@ -48,13 +50,7 @@ func (p *processes) open(init, innerProc int, shared bool) error {
 
 func (p *processes) close() {
 	if p.opened {
-		closeAll(p.host, p.own, p.pids)
-	}
-}
-
-func closeAll(fds ...int) {
-	for _, fd := range fds {
-		unix.Close(fd)
+		wire.CloseAll([]int{p.host, p.own, p.pids})
 	}
 }
 

@@ -1,7 +1,6 @@
 package shim
 
 import (
-	"errors"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -30,16 +29,13 @@ func (p program) continuedBy(child program) bool {
 	return !p.shell && child.name == p.name && slices.Equal(child.args, p.args) // it restarts itself
 }
 
-// identify says what an exec runs. Its only error is errWouldWait.
-func (c *Commands) identify(x *execution, thread int, mayWait bool) (program, error) {
-	p, subject := c.config.Gate.Policy(), x.Exec
+// identify says what an exec runs.
+func (c *Commands) identify(x *execution, thread int) program {
+	p, subject := c.gate.Policy(), x.Exec
 	if at := scriptOf(x.Argv); at > 0 {
 		subject = policy.Exec{Argv: x.Argv[at:], Path: x.Argv[at]}
 		if len(p.Commands.Agents) > 0 {
-			var err error
-			if subject.Resolved, err = c.resolve(thread, absolute(x.dir, subject.Path), mayWait); errors.Is(err, errWouldWait) {
-				return program{}, err
-			}
+			subject.Resolved, _ = c.resolve(x, thread, subject.Path)
 		}
 	}
 	prog := program{
@@ -47,7 +43,7 @@ func (c *Commands) identify(x *execution, thread int, mayWait bool) (program, er
 		named: p.IsAgent(subject) || p.IsAgent(x.Exec), shell: isShell(x.Argv[0]),
 	}
 	prog.inline = prog.shell && parseShellArgs(x.Argv).inline
-	return prog, nil
+	return prog
 }
 
 // scriptOf returns the index of the script that an interpreter is given, or 0.

@@ -8,27 +8,47 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/belay-sandbox/belay/policy"
 )
 
-// resolve returns the real path of a program as a thread would find it. This process serves the workspace and
-// must never wait for it, so it asks init about whatever there is not in the kernel's cache.
-func (c *Commands) resolve(thread int, path string, mayWait bool) (string, error) {
-	w := walker{root: c.jail.Root(), isFuse: c.isFuse, pathOf: c.steps.processes.pathOf}
+// resolve returns the real path of a program as the thread that makes x would find it. This process serves the
+// workspace and must never wait for it, so it asks init about whatever there is not in the kernel's cache.
+func (c *Commands) resolve(x *execution, thread int, path string) (string, error) {
+	path = absolute(x.dir, path)
+	w := walker{root: c.jail.Root(), isFuse: c.isFuse, pathOf: c.steps.pathOf}
 	if c.filter.Nests() && thread != c.jail.Pid() { // it may have another root
-		root, err := unix.Openat(c.steps.processes.host, fmt.Sprintf("%d/root", thread), unix.O_PATH|unix.O_CLOEXEC, 0)
+		root, err := unix.Openat(c.steps.host, fmt.Sprintf("%d/root", thread), unix.O_PATH|unix.O_CLOEXEC, 0)
 		if err == nil {
 			defer unix.Close(root)
 			w.root = root
 		}
 	}
-	real, err := w.program(path)
-	switch {
-	case err == nil, errors.Is(err, unix.ENOENT), errors.Is(err, unix.ENOTDIR):
+	if real, err := w.program(path); err == nil || errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) {
 		return real, err
-	case !mayWait:
-		return "", errWouldWait
 	}
+	x.aboutToWait()
 	return c.jail.Resolve(path)
+}
+
+// locate finds a command's program in a PATH, with resolve to try each place. If there is none, only Argv and Path
+// are set. An error says that the search could not be finished.
+func locate(argv []string, search string, resolve func(path string) (string, error)) (policy.Exec, error) {
+	paths := argv[:1]
+	if !strings.Contains(argv[0], "/") {
+		paths = filepath.SplitList(search)
+		for i, dir := range paths {
+			paths[i] = filepath.Join(dir, argv[0])
+		}
+	}
+	for _, path := range paths {
+		if real, err := resolve(path); err == nil {
+			return policy.Exec{Argv: argv, Path: path, Resolved: real}, nil
+		} else if passing(err) {
+			return policy.Exec{Argv: argv, Path: argv[0]}, err
+		}
+	}
+	return policy.Exec{Argv: argv, Path: argv[0]}, nil
 }
 
 func (c *Commands) isFuse(st *unix.Statx_t) bool {

@@ -74,7 +74,7 @@ func (s *script) call(argv []string, depth int) {
 			s.read(argv[1], depth+1)
 		case name == "command" && len(argv) > 1 && strings.EqualFold(argv[1], "-v"):
 			return
-		case isBuiltin(name), s.functions[name] && locate(argv).Resolved == "":
+		case isBuiltin(name), s.functions[name] && shellExec(argv).Resolved == "":
 		case !slices.ContainsFunc(s.commands, func(seen []string) bool { return slices.Equal(seen, argv) }):
 			s.commands = append(s.commands, argv)
 		}

@@ -129,7 +129,7 @@ func ask(shell *policy.Exec, s script) (more bool, err error) {
 	request := shellRequest{Shell: shell}
 	request.Dir, _ = unix.Getwd()
 	for _, argv := range s.commands {
-		request.Commands = append(request.Commands, locate(argv))
+		request.Commands = append(request.Commands, shellExec(argv))
 	}
 	if s.problem != nil {
 		request.Unreadable = s.problem.Error()
@@ -147,19 +147,15 @@ func ask(shell *policy.Exec, s script) (more bool, err error) {
 	return answer[0] == answerYesSoFar, nil
 }
 
-// locate finds a command's program as the shell will, if it exists yet.
-func locate(argv []string) policy.Exec {
-	dirs := []string{""}
-	if !strings.Contains(argv[0], "/") {
-		dirs = filepath.SplitList(os.Getenv("PATH"))
-	}
-	for _, dir := range dirs {
-		if path := filepath.Join(dir, argv[0]); unix.Access(path, unix.X_OK) == nil {
-			real, _ := filepath.EvalSymlinks(path)
-			return policy.Exec{Argv: argv, Path: path, Resolved: real}
+// shellExec finds a command's program as the shell will, if it exists yet.
+func shellExec(argv []string) policy.Exec {
+	x, _ := locate(argv, os.Getenv("PATH"), func(path string) (string, error) {
+		if unix.Access(path, unix.X_OK) != nil {
+			return "", os.ErrNotExist
 		}
-	}
-	return policy.Exec{Argv: argv, Path: argv[0]}
+		return filepath.EvalSymlinks(path)
+	})
+	return x
 }
 
 // startRelay puts a second process between a pipe and the shell. A pipe cannot be read ahead without taking from

@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/belay-sandbox/belay/internal/audit"
 	"github.com/belay-sandbox/belay/internal/jail"
 	"github.com/belay-sandbox/belay/policy"
 )
@@ -144,7 +145,7 @@ func (c *Commands) judgeShell(conn *net.UnixConn, r shellRequest) byte {
 	c.launching.Lock() // a command that is being launched does not know its process yet
 	a := c.steps.of(pid)
 	c.launching.Unlock()
-	p, step := c.config.Gate.Policy(), uint64(0)
+	p, step := c.gate.Policy(), uint64(0)
 	if r.Shell == nil || c.steps.arrive(a, pid) {
 		step = c.steps.blame(a, 0)
 	} else {
@@ -152,7 +153,7 @@ func (c *Commands) judgeShell(conn *net.UnixConn, r shellRequest) byte {
 		r.Commands = append(r.Commands, *r.Shell)
 	}
 	for _, command := range r.Commands {
-		if !c.admit(ctx, p.Command(command), &execution{Exec: command, dir: r.Dir}, step) {
+		if _, ok := c.judge(ctx, &execution{Exec: command, dir: r.Dir, step: step}, nil); !ok {
 			return answerNo
 		}
 	}
@@ -160,10 +161,11 @@ func (c *Commands) judgeShell(conn *net.UnixConn, r shellRequest) byte {
 		return answerYes
 	}
 	if r.Unreadable != "" {
-		c.admit(ctx, policy.Decision{
+		x := execution{Exec: policy.Exec{Argv: []string{"sh"}}, dir: r.Dir, step: step}
+		c.gate.Admit(ctx, policy.Decision{
 			Effect: policy.Deny, Rule: "commands.gate", Reason: "the shell shim cannot judge this script: " + shorten(r.Unreadable),
 			Hint: "commands.gate: exec judges programs as they start, and needs no parser",
-		}, &execution{Exec: policy.Exec{Argv: []string{"sh"}}, dir: r.Dir}, step)
+		}, x.event(audit.OpRun))
 		return answerNo
 	}
 	return answerYesSoFar
@@ -172,18 +174,18 @@ func (c *Commands) judgeShell(conn *net.UnixConn, r shellRequest) byte {
 // enterShell places a starting shell in a step, and follows it to its end.
 func (c *Commands) enterShell(pid int, a *actor, r shellRequest) uint64 {
 	x := &execution{Exec: *r.Shell, dir: r.Dir, began: time.Now()}
-	prog, _ := c.identify(x, c.jail.Pid(), true)
+	prog := c.identify(x, c.jail.Pid())
 	// The agent's own exec will not be seen, so a shell that starts it stands for it.
 	for _, command := range r.Commands {
-		if agent, _ := c.identify(&execution{Exec: command, dir: r.Dir}, c.jail.Pid(), true); agent.named {
+		if agent := c.identify(&execution{Exec: command, dir: r.Dir}, c.jail.Pid()); agent.named {
 			prog = agent
 		}
 	}
-	step, op := c.steps.enter(pid, a, x, prog)
+	c.steps.enter(pid, a, x, prog)
 	if proc := c.exits.watch(pid); proc != nil {
-		c.exits.add(proc, running{x, op, step})
+		c.exits.add(proc, x)
 	}
-	return step
+	return x.step
 }
 
 func peerOf(conn *net.UnixConn) (pid int) {

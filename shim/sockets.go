@@ -25,7 +25,7 @@ type sockets struct {
 // OfSocket returns the step that holds the client's end of a "tcp" or "udp" connection, or 0. The server is the
 // address that the client dialled.
 func (c *Commands) OfSocket(network string, client, server netip.AddrPort) uint64 {
-	if !c.isAttached() {
+	if !c.attached.Load() {
 		return 0
 	}
 	if a := c.steps.sole(); a != nil {

@@ -4,6 +4,7 @@ import (
 	"sync"
 
 	"github.com/belay-sandbox/belay/internal/audit"
+	"github.com/belay-sandbox/belay/internal/gate"
 )
 
 // An actor is what a tag stands for: an agent, or one step with all its descendants.
@@ -26,9 +27,9 @@ type actor struct {
 
 // steps knows which step each process belongs to.
 type steps struct {
-	processes   processes
-	next        func() uint64
-	record      func(audit.Event)
+	processes
+	gate        *gate.Gate
+	next        func() (uint64, error)
 	splitsForks bool // every exec is seen, so an agent's child that still has the agent's tag has made none
 
 	mu       sync.Mutex
@@ -39,14 +40,14 @@ type steps struct {
 // OfProcess returns the step of a thread, named as in the sandbox's pid namespace, or 0. It opens a step for an
 // agent that has none, so call it only for something that will be recorded.
 func (c *Commands) OfProcess(thread uint32) uint64 {
-	if !c.isAttached() {
+	if !c.attached.Load() {
 		return 0
 	}
-	tag, pid := c.steps.processes.innerTag(thread)
+	tag, pid := c.steps.innerTag(thread)
 	return c.steps.blame(c.steps.tagged(tag), pid)
 }
 
-func (s *steps) of(pid int) *actor { return s.tagged(s.processes.tag(pid)) }
+func (s *steps) of(pid int) *actor { return s.tagged(s.tag(pid)) }
 
 func (s *steps) tagged(tag uint64) *actor {
 	s.mu.Lock()
@@ -79,17 +80,28 @@ func (s *steps) blame(a *actor, pid int) uint64 {
 // current returns an actor's step, and opens one of its own if it has none.
 func (s *steps) current(a *actor) uint64 {
 	if a.step == 0 && a.title != nil {
-		s.open(a, audit.OpAgent, a.title)
+		s.begin(a, a.title.event(audit.OpAgent))
 	}
 	return a.step
 }
 
-func (s *steps) open(a *actor, op string, x *execution) {
+// begin logs that an actor's step begins, and numbers it if need be.
+func (s *steps) begin(a *actor, e audit.Event) {
 	if a.step == 0 {
-		a.step = s.next()
+		var err error
+		if a.step, err = s.next(); err != nil {
+			s.gate.Notice("cannot number a step, so what it does is logged under step 0: " + err.Error())
+		}
 		s.byNumber[a.step] = a
 	}
-	s.record(audit.Event{Step: a.step, Op: op, Args: x.Argv, Dir: x.dir})
+	e.Step = a.step
+	s.gate.Record(e)
+}
+
+// beginWith makes x the command of an actor's step.
+func (s *steps) beginWith(a *actor, x *execution) {
+	s.begin(a, x.event(audit.OpStep))
+	x.step, x.first = a.step, true
 }
 
 // split gives a process, and so all that it starts, to a new actor.
@@ -97,7 +109,7 @@ func (s *steps) split(pid int, from *actor, agent bool, prog program) *actor {
 	a := &actor{tag: uint64(len(s.actors) + 1), agent: agent, leader: pid, program: prog}
 	s.actors = append(s.actors, a)
 	if pid != 0 {
-		_ = s.processes.setTag(pid, a.tag) // if it lowered its own hard limit, it stays with its old step
+		_ = s.setTag(pid, a.tag) // if it lowered its own hard limit, it stays with its old step
 	}
 	if from != nil && from.agent && !agent {
 		from.ran, from.step = true, 0 // what the agent does next comes after this command
@@ -106,13 +118,13 @@ func (s *steps) split(pid int, from *actor, agent bool, prog program) *actor {
 }
 
 // launch opens the step of a command that init is about to start.
-func (s *steps) launch(x *execution, prog program, agent bool) (*actor, uint64) {
+func (s *steps) launch(x *execution, prog program, agent bool) *actor {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	a := s.split(0, nil, agent || prog.named, prog)
 	a.title = x
-	s.open(a, audit.OpStep, x)
-	return a, a.step
+	s.beginWith(a, x)
+	return a
 }
 
 // expect says whether init is starting an actor's command. Its exec is not judged again, so that must not be
@@ -142,9 +154,8 @@ func (s *steps) arrive(a *actor, pid int) bool {
 	return true
 }
 
-// enter places a process that is about to run a program. It returns the step under which that exec is logged,
-// and the operation that will log its end.
-func (s *steps) enter(pid int, a *actor, x *execution, prog program) (step uint64, op string) {
+// enter places a process that is about to run a program, and gives x the step that it is logged under.
+func (s *steps) enter(pid int, a *actor, x *execution, prog program) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	own := a != nil && pid == a.leader
@@ -158,10 +169,12 @@ func (s *steps) enter(pid int, a *actor, x *execution, prog program) (step uint6
 
 	case !a.agent && prog.named && prog.real != a.program.real, a.agent && !own && a.program.continuedBy(prog):
 		s.split(pid, a, true, prog).title = x
-		return s.current(a), audit.OpRun
+		x.step = s.current(a)
+		return
 
 	case !a.agent:
-		return s.current(a), audit.OpRun
+		x.step = s.current(a)
+		return
 
 	case own && (!a.program.inline || !a.ran || prog.named):
 		// A launcher or an interpreter takes the agent's place. The exception is the last command of
@@ -171,13 +184,13 @@ func (s *steps) enter(pid int, a *actor, x *execution, prog program) (step uint6
 		}
 		prog.named = prog.named || a.program.named
 		a.program = prog
-		return s.current(a), audit.OpRun
+		x.step = s.current(a)
+		return
 
 	default:
 		a = s.split(pid, a, false, a.program)
 	}
-	s.open(a, audit.OpStep, x)
-	return a.step, audit.OpEnd
+	s.beginWith(a, x)
 }
 
 // listeners returns a step's actor and the processes whose stderr may be the step's, best first.

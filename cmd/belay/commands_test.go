@@ -166,6 +166,14 @@ func TestARefusedFirstCommandExitsWith126(t *testing.T) {
 	}
 }
 
+func TestACommandThatIsNotFoundSaysSoInTheLog(t *testing.T) {
+	g := newGated(t, "")
+	g.run("absent")
+	if e := g.events(audit.Exec); len(e) != 2 || e[1].Status == nil || *e[1].Status != 127 || e[1].Reason != "absent: command not found" {
+		t.Errorf("%+v", e)
+	}
+}
+
 func TestTheStepOfACommandThatNeverStartedPassesNoExec(t *testing.T) {
 	g := newGated(t, execNoTouch)
 	mustRun(t, g.dir, "belay", "run", "--policy", g.policy, "--detach", "--name", "far")

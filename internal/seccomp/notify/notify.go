@@ -5,6 +5,7 @@ package notify
 import (
 	"errors"
 	"runtime"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -75,9 +76,14 @@ type Call struct {
 }
 
 // A Listener receives the calls that a filter reports. One goroutine receives, and any may answer.
-type Listener struct{ fd, stop int }
+type Listener struct {
+	fd, stop int
+	other    int
+	ready    func()
+	yielded  time.Time
+}
 
-// Listen takes over a listener's descriptor.
+// Listen takes over a listener's descriptor. With -1 no call ever comes.
 func Listen(fd int) (*Listener, error) {
 	stop, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
 	if err != nil {
@@ -85,23 +91,39 @@ func Listen(fd int) (*Listener, error) {
 	}
 	// Since Linux 6.6 caller and receiver can hand one CPU back and forth, which is only faster.
 	_ = unix.IoctlSetInt(fd, unix.SECCOMP_IOCTL_NOTIF_SET_FLAGS, unix.SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP)
-	return &Listener{fd, stop}, nil
+	return &Listener{fd: fd, stop: stop, other: -1}, nil
 }
 
-// Receive waits for a call. It reports false after Stop, or when the last filtered process has gone.
+// Meanwhile has Receive call ready whenever fd is readable, before it takes a call. That saves waking a second thread.
+func (l *Listener) Meanwhile(fd int, ready func()) { l.other, l.ready = fd, ready }
+
+// Receive waits for a call, and reports false after Stop.
 func (l *Listener) Receive() (*Call, bool) {
+	fds := []unix.PollFd{{Fd: int32(l.fd), Events: unix.POLLIN}, {Fd: int32(l.stop), Events: unix.POLLIN}, {Fd: int32(l.other), Events: unix.POLLIN}}
+	calls, stop, other := &fds[0], &fds[1], &fds[2]
 	for {
-		// Receiving without a poll would be simpler, but nothing could interrupt it.
-		fds := [2]unix.PollFd{{Fd: int32(l.fd), Events: unix.POLLIN}, {Fd: int32(l.stop), Events: unix.POLLIN}}
-		if _, err := unix.Poll(fds[:], -1); err != nil {
+		// Once a goroutine has not yielded for 10 ms, the runtime's monitor takes its processor away at every poll,
+		// and wakes some ten thousand times a second to do so.
+		if time.Since(l.yielded) > 4*time.Millisecond {
+			l.yielded = time.Now()
+			runtime.Gosched()
+		}
+		// Nothing could interrupt receiving without a poll, and Go's poller would lose the handing over of the CPU.
+		if _, err := unix.Poll(fds, -1); err != nil {
 			continue
 		}
-		if fds[1].Revents != 0 || fds[0].Revents&(unix.POLLHUP|unix.POLLNVAL) != 0 {
-			return nil, false
+		if other.Revents != 0 {
+			l.ready()
 		}
-		c := new(Call)
-		if fds[0].Revents&unix.POLLIN != 0 && l.ioctl(unix.SECCOMP_IOCTL_NOTIF_RECV, unsafe.Pointer(c)) {
-			return c, true
+		switch {
+		case stop.Revents != 0:
+			return nil, false
+		case calls.Revents&(unix.POLLHUP|unix.POLLNVAL) != 0: // the last filtered process has gone
+			calls.Fd = -1
+		case calls.Revents&unix.POLLIN != 0:
+			if c := new(Call); l.ioctl(unix.SECCOMP_IOCTL_NOTIF_RECV, unsafe.Pointer(c)) {
+				return c, true
+			}
 		}
 	}
 }
@@ -127,7 +149,9 @@ func (l *Listener) Answer(c *Call, errno unix.Errno) bool {
 
 func (l *Listener) ioctl(request uintptr, arg unsafe.Pointer) bool {
 	for {
-		if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(l.fd), request, uintptr(arg)); errno != unix.EINTR {
+		_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(l.fd), request, uintptr(arg))
+		// Only one try at receiving is sure not to block after a poll.
+		if errno != unix.EINTR || request == unix.SECCOMP_IOCTL_NOTIF_RECV {
 			return errno == 0
 		}
 	}

@@ -1,10 +1,12 @@
 package shim
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"slices"
 	"strconv"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -14,28 +16,66 @@ import (
 	"github.com/belay-sandbox/belay/policy"
 )
 
-// refuse logs, explains and fails a call that the filter stopped.
-func (c *Commands) refuse(call *notify.Call, r seccomp.Refusal) {
+// serve answers the calls that the filter reports, and between them logs the processes that have ended.
+//
+// A signal fails a call that has not been received yet, so this must come back quickly. Whatever has to wait calls
+// hold first. That leaves this goroutine to the one call, and starts another in its place.
+func (c *Commands) serve() {
+	for held := false; !held; {
+		call, ok := c.listener.Receive()
+		if !ok {
+			return
+		}
+		ctx, cancel := context.WithCancel(c.ctx)
+		hold := func() {
+			if !held {
+				held = true
+				c.work.Go(c.serve)
+				c.work.Go(func() { c.cancelIfAbandoned(ctx, cancel, call) })
+			}
+		}
+		if r, refused := c.filter.Refusal(call); refused {
+			hold()
+			c.listener.Answer(call, c.refuse(call, r))
+		} else {
+			c.listener.Answer(call, c.exec(ctx, call, hold))
+		}
+		cancel()
+	}
+}
+
+// cancelIfAbandoned withdraws a question whose caller has died or given up. The kernel does not announce that.
+func (c *Commands) cancelIfAbandoned(ctx context.Context, cancel func(), call *notify.Call) {
+	for c.listener.Waiting(call) {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(250 * time.Millisecond):
+		}
+	}
+	cancel()
+}
+
+// refuse logs and explains a call that the filter stopped, and returns what it fails with.
+func (c *Commands) refuse(call *notify.Call, r seccomp.Refusal) unix.Errno {
 	thread := int(call.Thread)
 	if r.Attach && tracesItself(thread, int(int32(call.Args[1]))) {
-		c.listener.Answer(call, 0)
-		return
+		return 0
 	}
 	e := audit.Event{Step: c.steps.blame(c.steps.of(thread), 0), Kind: audit.Syscall, Op: "call", Target: r.Target}
 	if r.Probe {
 		e.Op, e.Decision, e.Rule, e.Reason, e.Hint = audit.OpProbe, audit.Deny, r.Rule, r.Reason, r.Hint
-		c.config.Gate.Record(e)
-		c.listener.Answer(call, unix.ENOSYS)
-		return
+		c.gate.Record(e)
+		return unix.ENOSYS
 	}
 	if r.Fatal {
 		r.Reason += ", and syscalls.action is kill"
 	}
-	c.config.Gate.Admit(c.ctx, policy.Decision{Effect: policy.Deny, Rule: r.Rule, Reason: r.Reason, Hint: r.Hint}, e)
+	c.gate.Admit(c.ctx, policy.Decision{Effect: policy.Deny, Rule: r.Rule, Reason: r.Reason, Hint: r.Hint}, e)
 	if r.Fatal && c.listener.Waiting(call) {
 		_ = unix.Kill(thread, unix.SIGKILL) // it can only have died already; SIGSYS could be caught
 	}
-	c.listener.Answer(call, unix.EPERM)
+	return unix.EPERM
 }
 
 // tracesItself reports whether a ptrace attach aims at a thread of the caller's parent, whose memory the caller
