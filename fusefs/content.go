@@ -4,6 +4,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -14,50 +15,84 @@ import (
 // A few files, such as git's config, may be changed only in harmless ways. The host can read one at any
 // moment, so every state that it passes through is judged, however the content gets there.
 
-func (f *fileSystem) judgesContent(n *node) bool {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	judged := func(path string) bool { return n.folder == nil && f.Gate.Policy().JudgesContent(f.public(path)) }
-	for _, at := range n.names {
-		if path, _ := f.pathOf(at); judged(path) {
-			return true
-		}
-	}
-	return len(n.names) == 0 && !n.removed && judged(n.former) // the host may only have moved it
+// judgesContent holds also for a file that has lost its name to the host, which may only have moved it.
+func (c *call) judgesContent(n *node) bool {
+	judged := func(e policy.Entry) bool { return c.policy.JudgesContent(e.Path) }
+	return slices.ContainsFunc(c.entries(n), judged) && !c.isRemoved(n)
 }
 
-// judgeEdit judges a change made in place. The file is first extended to size, or with cut also shortened to
-// it, and then edit is applied. It needs node.change.
-func (c *call) judgeEdit(h *handle, size int64, cut bool, edit func(content []byte)) error {
-	if !c.judgesContent(h.node) {
+// judgeEdit judges the writing of data at offset or, with no data, making that the size. It needs node.change.
+func (c *call) judgeEdit(h *handle, offset int64, data []byte) (worst error) {
+	size := offset + int64(len(data))
+	switch {
+	case !c.judgesContent(h.node):
 		return nil
-	}
-	if size > policy.MaxJudged {
+	case !c.alone:
+		return errNotAlone
+	case size > policy.MaxJudged:
 		return unix.EFBIG
 	}
 	current, err := readJudged(h.fd)
 	if err != nil {
 		return err
 	}
-	if !cut {
+	if data != nil {
 		size = max(size, int64(len(current)))
 	}
 	after := make([]byte, size)
 	copy(after, current)
-	edit(after)
-	return c.eachEntry(h.node, func(e policy.Entry) error {
-		if !c.policy.JudgesContent(e.Path) {
-			return nil
-		}
+	copy(after[offset:], data)
+	for _, e := range c.entries(h.node) {
 		// A file can be truncated and written again as it was, but what passed under one name proves nothing under another.
+		before := current
 		if e.Path == h.originalPath {
-			return c.judgeContent(e.Path, h.original, after)
+			before = h.original
 		}
-		return c.judgeContent(e.Path, current, after)
-	})
+		if c.policy.JudgesContent(e.Path) {
+			worst = stricter(worst, c.judgeContent(e.Path, before, after))
+		}
+	}
+	return worst
 }
 
-// judgeContent judges a change of the file at a public path.
+// judgeArrival judges a file that is renamed onto a name.
+func (c *call) judgeArrival(from, to *end) error {
+	if !c.policy.JudgesContent(to.path) {
+		return nil
+	}
+	if kindOf(&from.st) != unix.S_IFREG || from.st.Nlink != 1 {
+		return c.unjudgeable("write", to.path)
+	}
+	after, err := from.content()
+	if err != nil {
+		return err
+	}
+	before, err := to.content()
+	if err != nil {
+		return err
+	}
+	return c.judgeContent(to.path, before, after)
+}
+
+// judgeCarried judges a file that gets a new path because a folder above it is renamed.
+func (c *call) judgeCarried(from *end, to string) error {
+	if !c.policy.JudgesContent(to) {
+		return nil
+	}
+	judgedBefore := c.policy.JudgesContent(from.path)
+	if kindOf(&from.st) != unix.S_IFREG || from.st.Nlink != 1 && !judgedBefore {
+		return c.unjudgeable("create", to)
+	}
+	content, err := from.content()
+	if err != nil {
+		return err
+	}
+	if err := c.check(c.policy.CarriedContent(from.path, to, content), "create", to, ""); err != nil || judgedBefore {
+		return err
+	}
+	return c.secureRoute(to, content)
+}
+
 func (c *call) judgeContent(path string, before, after []byte) error {
 	if err := c.check(c.policy.Content(path, before, after), "write", path, ""); err != nil {
 		return err
@@ -71,12 +106,12 @@ func (c *call) secureRoute(path string, content []byte) error {
 	if folder == "" {
 		return nil
 	}
-	fd, err := journal.OpenBeneath(c.root.folder.descriptor.fd, folder, unix.O_PATH|unix.O_DIRECTORY)
+	fd, err := journal.OpenBeneath(c.rootFD(), folder, unix.O_PATH|unix.O_DIRECTORY)
 	if err == nil {
 		unix.Close(fd)
 	}
 	if err != nil || c.Prefix != "" {
-		return diversion("write", path)
+		return c.diversion("write", path)
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -93,81 +128,30 @@ func (f *fileSystem) onRoute(path string) bool {
 }
 
 // mayDivert refuses a symlink in place of a folder that a .git file leads through.
-func (f *fileSystem) mayDivert(e policy.Entry) error {
-	if e.Link != "" && f.onRoute(e.Path) {
-		return diversion("create", e.Path)
+func (c *call) mayDivert(e policy.Entry) error {
+	if e.Link != "" && c.onRoute(e.Path) {
+		return c.diversion("create", e.Path)
 	}
 	return nil
 }
 
-func diversion(op, path string) error {
-	return &refusal{op: op, target: path, decision: policy.Decision{
-		Effect: policy.Deny,
-		Rule:   "guards.host_executed",
-		Reason: "a .git file must lead git on the host through real folders only",
-		Hint:   "do it outside the sandbox, or add the .git file to filesystem.guards.host_executed.except",
-	}}
+func (c *call) diversion(op, path string) error {
+	return c.check(denial("guards.host_executed", "a .git file must lead git on the host through real folders only",
+		"do it outside the sandbox, or add the .git file to filesystem.guards.host_executed.except"), op, path, "")
 }
 
-// judgeArrival judges a file that is renamed onto a name.
-func (c *call) judgeArrival(from, to *end) error {
-	path := to.entry.Path
-	if !c.policy.JudgesContent(path) {
-		return nil
-	}
-	if !judgeable(&from.st) {
-		return c.unjudgeable("write", to.Path)
-	}
-	after, err := readJudgedAt(from.Dir, from.Name)
-	if err != nil {
-		return err
-	}
-	var before []byte
-	if to.exists && to.st.Mode&unix.S_IFMT == unix.S_IFREG {
-		if before, err = readJudgedAt(to.Dir, to.Name); err != nil {
-			return err
-		}
-	}
-	return c.judgeContent(path, before, after)
-}
-
-// judgeCarried judges a file that gets a new public path because a folder above it is renamed.
-func (c *call) judgeCarried(dir int, base string, st *unix.Statx_t, from, to string) error {
-	if !c.policy.JudgesContent(to) {
-		return nil
-	}
-	judgedBefore := c.policy.JudgesContent(from)
-	if !judgeable(st) && (!judgedBefore || st.Mode&unix.S_IFMT != unix.S_IFREG) {
-		return &refusal{decision: notPlain(), op: "create", target: to}
-	}
-	content, err := readJudgedAt(dir, base)
-	if err != nil {
-		return err
-	}
-	if err := c.check(c.policy.CarriedContent(from, to, content), "create", to, ""); err != nil || judgedBefore {
-		return err
-	}
-	return c.secureRoute(to, content)
-}
-
-// judgeable reports whether a file's content can change only through its one name.
-func judgeable(st *unix.Statx_t) bool { return st.Mode&unix.S_IFMT == unix.S_IFREG && st.Nlink == 1 }
-
+// unjudgeable refuses a file whose content could change other than through its one name.
 func (c *call) unjudgeable(op, path string) error {
-	return &refusal{decision: notPlain(), op: op, target: c.public(path)}
+	return c.check(denial("guards.host_executed", "git on the host obeys this file, so it must be a plain file with no other name",
+		"copy the file instead of linking it"), op, path, "")
 }
 
-func notPlain() policy.Decision {
-	return policy.Decision{
-		Effect: policy.Deny,
-		Rule:   "guards.host_executed",
-		Reason: "git on the host obeys this file, so it must be a plain file with no other name",
-		Hint:   "copy the file instead of linking it",
+// content is readJudged for a regular file, and nothing for anything else.
+func (e *end) content() ([]byte, error) {
+	if !e.exists || kindOf(&e.st) != unix.S_IFREG {
+		return nil, nil
 	}
-}
-
-func readJudgedAt(dir int, base string) ([]byte, error) {
-	fd, err := openAt(dir, base, unix.O_PATH, 0)
+	fd, err := e.open(unix.O_PATH, 0)
 	if err != nil {
 		return nil, err
 	}

@@ -2,10 +2,10 @@ package fusefs
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"os"
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -14,16 +14,17 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A device carries requests from /dev/fuse to go-fuse's protocol server, and replies and notifications back.
+// A device carries requests from /dev/fuse to the file system, and replies and notifications back.
 //
 // go-fuse's own loop keeps several threads waiting, and the kernel wakes them in turn: each request pays for a
 // wake-up and runs with cold caches, which doubles the cost of a small one. Here one worker takes all that it
 // can, and others join only while it is held up or requests are queueing.
 type device struct {
-	fd       int
-	file     *os.File
-	conn     syscall.RawConn // keeps fd open during a notification
-	protocol *fuse.ProtocolServer
+	fd      int
+	file    *os.File
+	conn    syscall.RawConn // keeps fd open during a notification
+	fs      *fileSystem
+	workers sync.Map // of *worker
 
 	users           atomic.Int32 // goroutines that need fd
 	active, waiting atomic.Int32 // workers that are not resting; of those, the one waiting for a request
@@ -36,8 +37,8 @@ type device struct {
 }
 
 const (
-	// transferSize holds the largest request or reply.
-	transferSize = maxTransfer + 4096
+	maxTransfer  = 1 << 20
+	transferSize = maxTransfer + 4096 // holds the largest request or reply
 
 	// A program that has just had a reply usually asks again sooner than a thread can sleep and be woken.
 	spinTime   = 40 * time.Microsecond
@@ -50,9 +51,9 @@ const (
 	restTime  = time.Second
 )
 
-func newDevice(fd int, protocol *fuse.ProtocolServer) *device {
+func newDevice(fd int, fs *fileSystem) *device {
 	d := &device{
-		fd: fd, file: os.NewFile(uintptr(fd), "/dev/fuse"), protocol: protocol,
+		fd: fd, file: os.NewFile(uintptr(fd), "/dev/fuse"), fs: fs,
 		summons: make(chan struct{}), crew: int32(min(runtime.GOMAXPROCS(0)/2, 8)),
 	}
 	d.gone, d.end = context.WithCancel(context.Background())
@@ -77,7 +78,10 @@ func (d *device) summon() error {
 	d.users.Add(1)
 	go func() {
 		defer d.leave()
-		for d.work(buf[:transferSize], buf[transferSize:]) && d.rest() {
+		w := &worker{request: buf[:transferSize], reply: buf[transferSize:]}
+		d.workers.Store(w, nil)
+		defer d.workers.Delete(w)
+		for d.work(w) && d.rest() {
 		}
 		_ = unix.Munmap(buf)
 	}()
@@ -98,15 +102,15 @@ func (d *device) relieve() {
 }
 
 // work serves requests until another worker is free to, and reports whether the mount is still there.
-func (d *device) work(request, reply []byte) bool {
+func (d *device) work(w *worker) bool {
 	defer d.active.Add(-1)
-	in, out := [][]byte{nil}, [][]byte{reply}
+	var c call
 	var spinner spinner
 	for d.waiting.CompareAndSwap(0, 1) {
 		if d.crew > 0 {
 			spinner.wait(d.pending)
 		}
-		size, err := unix.Read(d.fd, request)
+		size, err := unix.Read(d.fd, w.request)
 		d.waiting.Store(0)
 		if errors.Is(err, unix.EINTR) || errors.Is(err, unix.ENOENT) {
 			continue
@@ -122,15 +126,36 @@ func (d *device) work(request, reply []byte) bool {
 		if d.active.Load() < d.crew && d.pending() {
 			_ = d.summon() // the queue only moves more slowly without
 		}
-		in[0] = request[:size]
-		if size, _ = d.protocol.HandleRequest(in, out); size > 0 {
-			_, _ = unix.Write(d.fd, reply[:size]) // fails if the kernel has given up on the request
+		c = call{fileSystem: d.fs, worker: w, borrowed: c.borrowed[:0], deferred: c.deferred[:0]}
+		c.request, c.reply = w.request[:size], w.reply
+		w.serving.Store(in[fuse.InHeader](&c.message).Unique)
+		if reply := c.answer(); reply != nil {
+			_, _ = unix.Write(d.fd, reply) // fails if the kernel has given up on the request
 		}
 		if taken%yieldEvery == 0 {
 			runtime.Gosched()
 		}
 	}
 	return true
+}
+
+// A worker serves one request at a time.
+type worker struct {
+	request, reply     []byte
+	serving, signalled atomic.Uint64 // the numbers of its request, and of the last whose process got a signal
+}
+
+func (w *worker) interrupted() bool { return w.signalled.Load() == w.serving.Load() }
+
+// interrupt passes on that the process behind a request has got a signal.
+func (d *device) interrupt(request uint64) error {
+	for key := range d.workers.Range {
+		if w := key.(*worker); w.serving.Load() == request {
+			w.signalled.Store(request)
+			return errNoReply
+		}
+	}
+	return unix.EAGAIN // if it is still unanswered, the kernel says so again
 }
 
 func (d *device) rest() (summoned bool) {
@@ -186,34 +211,4 @@ func (s *spinner) wait(ready func() bool) {
 		}
 	}
 	s.skip, s.backoff = s.backoff, min(2*s.backoff+1, maxBackoff)
-}
-
-// invalidate drops a node's attributes and, unless offset is negative, its content from there on, or length bytes.
-func (d *device) invalidate(node uint64, offset, length int64) error {
-	return d.notify(-fuse.NOTIFY_INVAL_INODE, nil, node, uint64(offset), uint64(length))
-}
-
-// expire drops a name.
-func (d *device) expire(parent uint64, base string) error {
-	return d.notify(-fuse.NOTIFY_INVAL_ENTRY, []byte(base+"\x00"), parent, uint64(len(base)))
-}
-
-// store caches the start of a file.
-func (d *device) store(node uint64, content []byte) error {
-	return d.notify(-fuse.NOTIFY_STORE_CACHE, content, node, 0, uint64(len(content)))
-}
-
-// notify sends a struct fuse_out_header, the fields and the data. A 32-bit field with its padding counts as one
-// of 64 bits, which is right on a little-endian machine.
-func (d *device) notify(code uint32, data []byte, fields ...uint64) (err error) {
-	order := binary.LittleEndian
-	header := order.AppendUint32(make([]byte, 0, 40), uint32(16+8*len(fields)+len(data)))
-	header = order.AppendUint64(order.AppendUint32(header, code), 0)
-	for _, field := range fields {
-		header = order.AppendUint64(header, field)
-	}
-	if closed := d.conn.Control(func(fd uintptr) { _, err = unix.Writev(int(fd), [][]byte{header, data}) }); closed != nil {
-		return closed
-	}
-	return err
 }

@@ -15,8 +15,8 @@ func (f *fileSystem) folds() (bool, error) {
 	if known := f.folding.Load(); known != nil {
 		return *known, nil
 	}
-	root := f.root.folder.descriptor.fd
-	entries, err := f.readFolder(root, ".")
+	root := f.rootFD()
+	entries, err := readFolder(root, ".")
 	if shortage(err) { // otherwise, what cannot be listed gives nothing to go by
 		return false, err
 	}
@@ -54,7 +54,7 @@ func (f *fileSystem) checkSpelling(dir int, base string) error {
 	if err != nil {
 		return nil //nolint:nilerr // nothing is there, under any spelling
 	}
-	entries, err := f.readFolder(dir, ".")
+	entries, err := readFolder(dir, ".")
 	if err != nil || lists(entries, base) {
 		return err
 	}

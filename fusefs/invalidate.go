@@ -45,8 +45,8 @@ func (f *fileSystem) recheck(at name, why suspicion) (path string, exists bool) 
 		}
 		st, err = c.statVisible(p)
 		exists, now = err == nil, nil
-		if exists || !c.hidden(p.Path, true) && !c.hidden(p.Path, false) {
-			path = p.Path
+		if exists || !c.mayBeHidden(p.path) {
+			path = p.path
 		}
 		f.mu.Lock()
 		if exists {
@@ -54,11 +54,11 @@ func (f *fileSystem) recheck(at name, why suspicion) (path string, exists bool) 
 		}
 		before = at.parent.folder.children[at.base]
 		differs = before != now || exists && now == nil
-		if differs && c.exclusive {
+		if differs && c.alone {
 			f.rebind(at, before, now)
 		}
 		f.mu.Unlock()
-		if now != nil && (!differs || c.exclusive) {
+		if now != nil && (!differs || c.alone) {
 			c.recheckContent(p, now, stampOf(&st), why)
 		}
 		return nil
@@ -67,7 +67,7 @@ func (f *fileSystem) recheck(at name, why suspicion) (path string, exists bool) 
 	if c.attempt(compare) != nil {
 		return "", false
 	}
-	if c.exclusive = differs && (before != nil || now != nil || why&suspectName == 0); c.exclusive && c.attempt(compare) != nil {
+	if c.alone = differs && (before != nil || now != nil || why&suspectName == 0); c.alone && c.attempt(compare) != nil {
 		return "", false
 	}
 
@@ -104,7 +104,7 @@ func (c *call) recheckContent(p place, n *node, seen stamp, why suspicion) {
 	n.change.Lock()
 	defer n.change.Unlock()
 	if n.kind == unix.S_IFREG && seen != n.stamp { // it was seen before the lock was taken
-		if st, err := stat(p.Dir, p.Name); err == nil && n.is(&st) {
+		if st, err := p.stat(); err == nil && n.is(&st) {
 			c.observe(n, &st)
 		}
 	}

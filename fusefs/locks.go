@@ -2,9 +2,9 @@ package fusefs
 
 import (
 	"errors"
-	"math"
 	"strings"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
@@ -34,42 +34,36 @@ const (
 	releaseGrace = 50 * time.Millisecond
 )
 
-// GetLk reports a lock that is in the way.
-func (f *fileSystem) GetLk(_ <-chan struct{}, in *fuse.LkIn, out *fuse.LkOut) fuse.Status {
-	h := f.useHandle(in.Fh)
-	if h == nil {
-		return fuse.EBADF
-	}
-	defer h.put()
-	t, walIndex := f.lockTable(h.node)
+// getLock reports a lock that is in the way.
+func (c *call) getLock(in *fuse.LkIn, out *fuse.FileLock) error {
+	h := c.handle
+	t, walIndex := c.lockTable(h.node)
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	lock, fd := flockOf(&in.Lk), h.fd
+	var lock syscall.Flock_t
+	in.Lk.ToFlockT(&lock)
+	fd := h.fd
 	switch owner := t.owners[in.Owner]; {
 	case owner != nil:
 		fd = owner.fd
 	case t.wal != nil:
 		fd = t.wal.private
 	case walIndex && walInUse(h.fd):
-		out.Lk = fuse.FileLock{Typ: unix.F_WRLCK, Start: in.Lk.Start, End: in.Lk.End}
-		return fuse.OK
+		*out = fuse.FileLock{Typ: unix.F_WRLCK, Start: in.Lk.Start, End: in.Lk.End}
+		return nil
 	}
-	if err := unix.FcntlFlock(uintptr(fd), unix.F_OFD_GETLK, &lock); err != nil {
-		return status(err)
+	if err := syscall.FcntlFlock(uintptr(fd), unix.F_OFD_GETLK, &lock); err != nil {
+		return err
 	}
-	out.Lk = fuse.FileLock{Typ: uint32(lock.Type), Start: uint64(lock.Start), End: math.MaxInt64}
-	if lock.Len > 0 {
-		out.Lk.End = uint64(lock.Start + lock.Len - 1)
+	if out.FromFlockT(&lock); lock.Type != unix.F_UNLCK {
+		out.Pid = t.holder(lock, in.Owner)
 	}
-	if lock.Type != unix.F_UNLCK {
-		out.Lk.Pid = t.holder(lock, in.Owner)
-	}
-	return fuse.OK
+	return nil
 }
 
 // holder returns the process in the sandbox that has a lock, if one has it alone. A description does not see
 // its own locks, so the holder is the one to which the range looks free.
-func (t *lockTable) holder(lock unix.Flock_t, asking uint64) uint32 {
+func (t *lockTable) holder(lock syscall.Flock_t, asking uint64) uint32 {
 	for id, owner := range t.owners {
 		probe := unix.Flock_t{Type: unix.F_WRLCK, Start: lock.Start, Len: lock.Len}
 		if id != asking && unix.FcntlFlock(uintptr(owner.fd), unix.F_OFD_GETLK, &probe) == nil && probe.Type == unix.F_UNLCK {
@@ -79,47 +73,26 @@ func (t *lockTable) holder(lock unix.Flock_t, asking uint64) uint32 {
 	return 0
 }
 
-// SetLk takes or drops a lock without waiting.
-func (f *fileSystem) SetLk(cancel <-chan struct{}, in *fuse.LkIn) fuse.Status {
-	return f.setLock(cancel, in, false)
-}
-
-// SetLkw waits for a lock.
-func (f *fileSystem) SetLkw(cancel <-chan struct{}, in *fuse.LkIn) fuse.Status {
-	return f.setLock(cancel, in, true)
-}
-
-// setLock waits by trying again, since a thread asleep in fcntl could not be interrupted.
-func (f *fileSystem) setLock(cancel <-chan struct{}, in *fuse.LkIn, wait bool) fuse.Status {
-	h := f.useHandle(in.Fh)
-	if h == nil {
-		return fuse.EBADF
+// setLock takes or drops a lock. It waits by trying again, since a thread asleep in fcntl could not be interrupted.
+func (c *call) setLock(in *fuse.LkIn, wait bool) error {
+	h := c.handle
+	if answered, err := c.admitToDatabase(&in.Lk); answered && (err == nil || !wait) {
+		return err
 	}
-	defer h.put()
-	if status, answered := f.admitToDatabase(h.node, in); answered && (status.Ok() || !wait) {
-		return status
-	}
-	t, walIndex := f.lockTable(h.node)
+	t, walIndex := c.lockTable(h.node)
 	start := time.Now()
 	for delay := 100 * time.Microsecond; ; delay = min(2*delay, maxLockDelay) {
 		fresh, err := t.set(h, in, walIndex)
 		if fresh {
-			f.catchUpWith(h.node, walIndex)
+			c.catchUpWith(h.node, walIndex)
 		}
 		if !errors.Is(err, unix.EAGAIN) || !wait && (time.Since(start) > releaseGrace || !t.mayBeClosing(h)) {
-			return status(err)
+			return err
 		}
-		f.kernel.relieve()
-		var interrupted <-chan struct{}
-		if wait {
-			interrupted = cancel
-		}
-		select {
-		case <-time.After(delay):
-		case <-interrupted:
-			return fuse.EINTR // the kernel restarts the call if the signal allows
-		case <-f.done:
-			return fuse.EINTR
+		c.kernel.relieve()
+		time.Sleep(delay)
+		if wait && c.worker.interrupted() || c.stopped.Load() || c.kernel.gone.Err() != nil {
+			return unix.EINTR // the kernel restarts the call if the signal allows
 		}
 	}
 }
@@ -170,8 +143,9 @@ func (t *lockTable) set(h *handle, in *fuse.LkIn, walIndex bool) (fresh bool, er
 		}
 		t.owners[in.Owner] = owner
 	}
-	lock := flockOf(&in.Lk)
-	if err = unix.FcntlFlock(uintptr(owner.fd), unix.F_OFD_SETLK, &lock); err == nil && !unlock {
+	var lock syscall.Flock_t
+	in.Lk.ToFlockT(&lock)
+	if err = syscall.FcntlFlock(uintptr(owner.fd), unix.F_OFD_SETLK, &lock); err == nil && !unlock {
 		owner.pid, owner.via[h] = in.Lk.Pid, struct{}{}
 	}
 	if len(owner.via) == 0 {
@@ -219,20 +193,16 @@ func (t *lockTable) mayBeClosing(asking *handle) bool {
 	return len(t.flocked) > 0
 }
 
-// Flush is a close(2), which drops the process's fcntl locks on the file.
-func (f *fileSystem) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
-	f.mu.Lock()
-	var t *lockTable
-	if n := f.nodes[in.NodeId]; n != nil {
-		t = n.locks
-	}
-	f.mu.Unlock()
+// flush is a close(2), which drops the process's fcntl locks on the file.
+func (c *call) flush(owner uint64) {
+	c.mu.Lock()
+	t := c.handle.node.locks
+	c.mu.Unlock()
 	if t != nil {
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		t.drop(in.LockOwner)
+		t.drop(owner)
 	}
-	return fuse.OK
 }
 
 func (t *lockTable) releaseHandle(h *handle) {
@@ -265,12 +235,4 @@ func (t *lockTable) drop(id uint64) {
 func closeLocked(fd int) {
 	_ = unix.FcntlFlock(uintptr(fd), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_UNLCK})
 	unix.Close(fd)
-}
-
-func flockOf(lock *fuse.FileLock) unix.Flock_t {
-	out := unix.Flock_t{Type: int16(lock.Typ), Start: int64(lock.Start)}
-	if lock.End != math.MaxInt64 {
-		out.Len = int64(lock.End - lock.Start + 1)
-	}
-	return out
 }

@@ -1,7 +1,9 @@
 package fusefs
 
 import (
+	"cmp"
 	"slices"
+	"strings"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -27,7 +29,7 @@ type node struct {
 	held    int32 // requests or notifications that may keep the kernel's lock on it for long
 	lookups uint64
 	names   []name
-	former  string // its last path, which stays the one to judge once it has no name
+	former  string // its path while it has no name: the root's, or the last one, which stays the one to judge
 	handles []*handle
 	locks   *lockTable
 	overdue *[]string // invalidations put off while it is held
@@ -52,7 +54,7 @@ type stamp struct {
 // folder is the part of a node that only folders have.
 type folder struct {
 	children   map[string]*node
-	absent     map[string]struct{} // names that the kernel may remember as missing
+	absent     map[string]bool // names that the kernel may remember as missing
 	listing    []listed
 	descriptor *descriptor
 	watch      string // its key in watcher.folders; empty if host edits go unreported
@@ -64,22 +66,24 @@ func inodeOf(st *unix.Statx_t) inode {
 	return inode{unix.Mkdev(st.Dev_major, st.Dev_minor), st.Ino}
 }
 
+func kindOf(st *unix.Statx_t) uint16 { return st.Mode & unix.S_IFMT }
+
 func nanoseconds(t unix.StatxTimestamp) int64 { return t.Sec*1e9 + int64(t.Nsec) }
 
 func stampOf(st *unix.Statx_t) stamp { return stamp{nanoseconds(st.Mtime), st.Size} }
 
 func (n *node) is(st *unix.Statx_t) bool {
-	return n.inode == inodeOf(st) && n.kind == st.Mode&unix.S_IFMT && n.born == nanoseconds(st.Btime)
+	return n.inode == inodeOf(st) && n.kind == kindOf(st) && n.born == nanoseconds(st.Btime)
 }
 
-func (f *fileSystem) node(id uint64) *node {
+func (f *fileSystem) nodeByID(id uint64) *node {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return f.nodes[id]
 }
 
-// Forget drops references that the kernel no longer needs.
-func (f *fileSystem) Forget(id, lookups uint64) {
+// forget drops references that the kernel no longer needs.
+func (f *fileSystem) forget(id, lookups uint64) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if n := f.nodes[id]; n != nil && n != f.root {
@@ -88,11 +92,39 @@ func (f *fileSystem) Forget(id, lookups uint64) {
 	}
 }
 
+func (f *fileSystem) isRemoved(n *node) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return n.removed
+}
+
+// currentPath returns a current path of n, or its last one and false.
+func (f *fileSystem) currentPath(n *node) (path string, named bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	path = n.former
+	for _, at := range n.names {
+		if path, named = f.pathOf(at); named {
+			break
+		}
+	}
+	return path, named || n == f.root
+}
+
+// changePaths returns the paths under which a change of n is logged and saved. The second is empty if n has none left.
+func (f *fileSystem) changePaths(n *node) (logged, saved string) {
+	path, named := f.currentPath(n)
+	if !named {
+		return path, ""
+	}
+	return path, f.fromRoot(path)
+}
+
 // The functions below need f.mu.
 
 func (f *fileSystem) newNode(st *unix.Statx_t) *node {
 	f.lastID++
-	n := &node{id: f.lastID, inode: inodeOf(st), born: nanoseconds(st.Btime), kind: st.Mode & unix.S_IFMT, stamp: stampOf(st)}
+	n := &node{id: f.lastID, inode: inodeOf(st), born: nanoseconds(st.Btime), kind: kindOf(st), stamp: stampOf(st)}
 	if n.kind == unix.S_IFDIR {
 		n.folder = &folder{children: map[string]*node{}}
 	}
@@ -110,7 +142,7 @@ func (f *fileSystem) known(st *unix.Statx_t) *node {
 
 // collect frees a node that the kernel has forgotten, unless a verdict depends on remembering it.
 func (f *fileSystem) collect(n *node) {
-	if n.lookups > 0 || f.nodes[n.id] != n || len(n.names) > 1 || n.folder != nil && len(n.folder.children) > 0 {
+	if n == nil || n.lookups > 0 || f.nodes[n.id] != n || len(n.names) > 1 || n.folder != nil && len(n.folder.children) > 0 {
 		return
 	}
 	if len(n.names) == 1 {
@@ -126,7 +158,7 @@ func (f *fileSystem) collect(n *node) {
 }
 
 func (f *fileSystem) ownershipMatters(path string) bool {
-	p, path := f.Gate.Policy(), f.public(path)
+	p := f.Gate.Policy()
 	return p.File(policy.Entry{Path: path, Own: true}, policy.Read).Effect != p.File(policy.Entry{Path: path}, policy.Read).Effect
 }
 
@@ -163,13 +195,11 @@ func (f *fileSystem) attach(at name, n *node) bool {
 			f.detach(n.names[0])
 		}
 	}
-	if replaced := f.detach(at); replaced != nil {
-		f.collect(replaced)
-	}
+	f.collect(f.detach(at))
 	siblings.children[at.base] = n
 	n.names = append(n.names, at)
 	n.former, n.removed = "", false
-	if _, ok := siblings.absent[at.base]; ok {
+	if siblings.absent[at.base] {
 		delete(siblings.absent, at.base)
 		f.absentNames--
 	}
@@ -197,50 +227,31 @@ func (f *fileSystem) detach(at name) *node {
 // restored it needs a new node: the kernel has marked this one dead.
 func (f *fileSystem) remove(at name) {
 	n := f.detach(at)
-	if n == nil {
-		return
-	}
-	if len(n.names) == 0 && !n.linked {
+	if n != nil && len(n.names) == 0 && !n.linked {
 		n.removed = true
 		f.unindex(n)
 	}
 	f.collect(n)
 }
 
-// pathOf returns the path of a name from the root. It fails if a folder above has lost its own name.
+// pathOf returns the path of a name. It fails if a folder above has lost its own name.
 func (f *fileSystem) pathOf(at name) (string, bool) {
 	dir, ok := f.folderPath(at.parent)
 	return join(dir, at.base), ok
 }
 
 func (f *fileSystem) folderPath(n *node) (string, bool) {
-	if n == f.root || n.folder.pathDate == f.moves {
+	if n.folder.pathDate == f.moves {
 		return n.folder.path, true
 	}
 	if len(n.names) == 0 {
-		return n.former, false
+		return n.former, n == f.root
 	}
 	path, ok := f.pathOf(n.names[0])
 	if ok {
 		n.folder.path, n.folder.pathDate = path, f.moves
 	}
 	return path, ok
-}
-
-// path returns a current path of n, or its last one and false.
-func (f *fileSystem) path(n *node) (string, bool) {
-	if n.folder != nil {
-		return f.folderPath(n)
-	}
-	last := n.former
-	for _, at := range n.names {
-		path, ok := f.pathOf(at)
-		if ok {
-			return path, true
-		}
-		last = path
-	}
-	return last, false
 }
 
 // watched reports whether a host edit of n would be heard of.
@@ -252,16 +263,19 @@ func (n *node) watched() bool {
 }
 
 func join(dir, base string) string {
-	if dir == "" || base == "" {
-		return dir + base
+	switch {
+	case base == "":
+		return dir
+	case dir == ".":
+		return base
 	}
 	return dir + "/" + base
 }
 
-// public turns a path from the root into the one that the policy and the log use.
-func (f *fileSystem) public(path string) string {
-	if path = join(f.Prefix, path); path == "" {
-		return "."
+// fromRoot takes Prefix off a path, for the journal and the mount. All other paths are as the policy knows them.
+func (f *fileSystem) fromRoot(path string) string {
+	if f.Prefix == "" {
+		return path
 	}
-	return path
+	return cmp.Or(strings.TrimPrefix(path[len(f.Prefix):], "/"), ".")
 }

@@ -41,6 +41,14 @@ func TestUnsupportedFeaturesFailAsOnAPlainFilesystem(t *testing.T) {
 	equal(t, "mknod", errnoOf(unix.Mknod(m.in("whiteout"), unix.S_IFCHR, 0)), unix.EPERM)
 }
 
+func TestNoNameIsSpecialToTheServer(t *testing.T) {
+	const name = ".go-fuse-epoll-hack" // go-fuse's own server answers for it
+	m := newMount(t, setup{}, nil)
+	equal(t, "before", contentOf(m.in(name)), unix.ENOENT.Error())
+	m.must(write(m.in(name), "x"))
+	equal(t, "on the host", contentOf(m.out(name)), "x")
+}
+
 func TestStatReportsWhatGitsIndexRecords(t *testing.T) {
 	m := newMount(t, setup{}, map[string]string{"old": "x"})
 	m.must(write(m.in("new"), "yy"))

@@ -40,48 +40,47 @@ func position(base string) uint64 {
 	return firstPosition + (hash^hash>>32)&(1<<62-1)
 }
 
-// ReadDirPlus lists a folder with each entry's attributes, which spares the kernel a lookup for each.
-func (f *fileSystem) ReadDirPlus(cancel <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
+// list replies with a folder's entries and their attributes, which spares the kernel a lookup for each.
+func (c *call) list(in *fuse.ReadIn) error {
 	if in.Offset == endPosition {
-		return fuse.OK
-	}
-	c, dir := f.begin(cancel, &in.InHeader)
-	return c.run(func() error {
-		here, err := c.at(dir, "")
-		if displaced(err) {
-			return unix.ENOENT // what a deleted folder answers
-		} else if err != nil {
-			return err
-		}
-		entries, err := c.listing(here, in.Offset)
-		if err != nil {
-			return err
-		}
-		for i, e := range entries {
-			if i == len(entries)-1 {
-				e.position = endPosition
-			}
-			if !c.addEntry(here, e, out) {
-				return nil
-			}
-		}
-		c.mu.Lock()
-		dir.folder.listing = nil
-		c.mu.Unlock()
 		return nil
-	})
+	}
+	here, err := c.at(c.node, "")
+	if displaced(err) {
+		return unix.ENOENT // what a deleted folder answers
+	} else if err != nil {
+		return err
+	}
+	entries, err := c.listing(here, in.Offset)
+	if err != nil {
+		return err
+	}
+	out := fuse.NewDirEntryList(c.room(in.Size), in.Offset)
+	defer func() { c.keep(len(out.Bytes())) }()
+	for i, e := range entries {
+		if i == len(entries)-1 {
+			e.position = endPosition
+		}
+		if !c.addEntry(here, e, out) {
+			return nil
+		}
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.node.folder.listing = nil
+	return nil
 }
 
 // listing returns the entries after a position. It reads the folder once for a whole pass.
 func (c *call) listing(here place, after uint64) ([]listed, error) {
-	dir := here.name.parent
+	dir := here.parent
 	c.mu.Lock()
 	entries := dir.folder.listing
 	c.watcher.pollIfUnwatched(dir)
 	c.mu.Unlock()
 	if entries == nil || after == 0 {
 		var err error
-		if entries, err = c.readFolder(here.Dir, "."); err != nil {
+		if entries, err = readFolder(here.dir, "."); err != nil {
 			return nil, err
 		}
 		slices.SortFunc(entries, func(a, b listed) int { return cmp.Compare(a.position, b.position) })
@@ -100,17 +99,13 @@ func (c *call) addEntry(here place, e listed, out *fuse.DirEntryList) bool {
 		entry.Mode = unix.S_IFDIR
 		return out.AddDirLookupEntry(entry) != nil
 	}
-	p := here
-	p.Name, p.name.base, p.Path = e.base, e.base, join(here.Path, e.base)
+	p := place{name{here.parent, e.base}, here.dir, join(here.path, e.base)}
 	st, err := c.statVisible(p)
 	if err != nil {
 		// A folder with no search permission gives names and nothing else.
-		if displaced(err) || c.hidden(p.Path, true) || c.hidden(p.Path, false) {
-			return true
-		}
-		return out.AddDirLookupEntry(entry) != nil
+		return displaced(err) || c.mayBeHidden(p.path) || out.AddDirLookupEntry(entry) != nil
 	}
-	entry.Mode, entry.Ino = uint32(st.Mode), c.inodeNumber(&st)
+	entry.Mode, entry.Ino = uint32(st.Mode), c.describe(&st).Ino
 	reply := out.AddDirLookupEntry(entry)
 	if reply != nil {
 		_, _ = c.enter(p, &st, reply) // on failure the entry has no node, and the kernel looks it up if it cares
@@ -119,14 +114,13 @@ func (c *call) addEntry(here place, e listed, out *fuse.DirEntryList) bool {
 }
 
 // readFolder returns all entries of a host folder, "." and ".." included.
-func (f *fileSystem) readFolder(dir int, base string) ([]listed, error) {
+func readFolder(dir int, base string) ([]listed, error) {
 	fd, err := openAt(dir, base, unix.O_RDONLY|unix.O_DIRECTORY, 0)
 	if err != nil {
 		return nil, err
 	}
 	defer unix.Close(fd)
-	buf := f.buffers.Get().(*[bufferSize]byte)
-	defer f.buffers.Put(buf)
+	var buf [8 << 10]byte
 	entries := make([]listed, 0, 16)
 	for {
 		size, err := unix.Getdents(fd, buf[:])
@@ -139,18 +133,4 @@ func (f *fileSystem) readFolder(dir int, base string) ([]listed, error) {
 			entries = append(entries, listed{base, position(base), binary.NativeEndian.Uint64(rest)})
 		}
 	}
-}
-
-// FsyncDir makes a folder's entries durable.
-func (f *fileSystem) FsyncDir(cancel <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
-	c, dir := f.begin(cancel, &in.InHeader)
-	var fd int
-	if status := c.run(func() (err error) {
-		fd, _, err = c.openNode(dir, unix.O_RDONLY|unix.O_DIRECTORY)
-		return err
-	}); !status.Ok() {
-		return status
-	}
-	defer unix.Close(fd)
-	return status(unix.Fsync(fd))
 }

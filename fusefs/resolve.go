@@ -1,6 +1,7 @@
 package fusefs
 
 import (
+	"errors"
 	"slices"
 	"strconv"
 
@@ -11,8 +12,16 @@ import (
 
 // A place is a name in an open host folder.
 type place struct {
-	journal.At
-	name name
+	name
+	dir  int
+	path string
+}
+
+func (p place) stat() (unix.Statx_t, error)              { return stat(p.dir, p.base) }
+func (p place) open(flags int, mode uint32) (int, error) { return openAt(p.dir, p.base, flags, mode) }
+
+func (f *fileSystem) journalAt(p place) journal.At {
+	return journal.At{Dir: p.dir, Name: p.base, Path: f.fromRoot(p.path)}
 }
 
 // at is the only way from a request to the host's files. The folder was reached from the root one name at a
@@ -34,15 +43,13 @@ func (c *call) at(parent *node, base string) (place, error) {
 	if err == nil && !known {
 		err = c.checkSpelling(fd, base)
 	}
-	return place{journal.At{Dir: fd, Name: base, Path: path}, here}, err
+	return place{here, fd, path}, err
 }
 
 // missing is the error for a node that is no longer where it was. ESTALE makes the kernel look the whole path
 // up afresh and try once more.
 func (f *fileSystem) missing(n *node) error {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if n.removed && n.folder != nil {
+	if n.folder != nil && f.isRemoved(n) {
 		return unix.ENOENT
 	}
 	return unix.ESTALE
@@ -52,7 +59,7 @@ func (f *fileSystem) missing(n *node) error {
 func (c *call) reach(n *node, use func(place) (unix.Statx_t, error)) (place, unix.Statx_t, error) {
 	if n == c.root {
 		here, _ := c.at(n, "")
-		here.Name = "."
+		here.base = "."
 		st, err := use(here)
 		return here, st, err
 	}
@@ -86,13 +93,13 @@ func shortage(err error) bool {
 
 // locate finds n on the host.
 func (c *call) locate(n *node) (place, unix.Statx_t, error) {
-	return c.reach(n, func(p place) (unix.Statx_t, error) { return stat(p.Dir, p.Name) })
+	return c.reach(n, place.stat)
 }
 
 // openNode opens n on the host. The caller closes the descriptor.
 func (c *call) openNode(n *node, flags int) (fd int, st unix.Statx_t, err error) {
 	_, st, err = c.reach(n, func(p place) (unix.Statx_t, error) {
-		if fd, err = openAt(p.Dir, p.Name, flags, 0); err != nil {
+		if fd, err = p.open(flags, 0); err != nil {
 			return st, err
 		}
 		st, err := stat(fd, "")
@@ -103,6 +110,35 @@ func (c *call) openNode(n *node, flags int) (fd int, st unix.Statx_t, err error)
 	})
 	return fd, st, err
 }
+
+// openFile is openNode, or failing that opens n through a descriptor that still has it.
+func (c *call) openFile(n *node, flags int) (int, unix.Statx_t, error) {
+	retry := c.takeRetry()
+	defer retry.reset(0)
+	// The mount is in effect noatime, since most reads are served from the cache and some are only preloads.
+	fd, st, err := c.openNode(n, flags|unix.O_NOATIME)
+	if errors.Is(err, unix.EPERM) {
+		fd, st, err = c.openNode(n, flags) // another user's file
+	}
+	if !errors.Is(err, unix.ESTALE) {
+		return fd, st, err
+	}
+	held, ok := retry.fd, retry.pinned
+	if h := c.anyHandle(n); h != nil {
+		defer h.put()
+		held, ok = h.fd, true
+	}
+	if ok {
+		// A file with no known name but a link somewhere may be in the trash, which must not change.
+		if st, err = stat(held, ""); err == nil && n.is(&st) && (!writes(flags) || st.Nlink == 0) {
+			fd, err = reopen(held, flags)
+			return fd, st, err
+		}
+	}
+	return -1, st, unix.ESTALE
+}
+
+func (f *fileSystem) rootFD() int { return f.root.folder.descriptor.fd }
 
 // openFolder returns a descriptor of a folder, good until the call ends.
 func (c *call) openFolder(n *node) (int, error) {

@@ -32,14 +32,6 @@ func (r *retry) reset(pid uint32) {
 	}
 }
 
-func (r *retry) holds(n *node) bool {
-	if !r.pinned {
-		return false
-	}
-	st, err := stat(r.fd, "")
-	return err == nil && n.is(&st)
-}
-
 // clear ends the retries that began no later than until.
 func (r *retries) clear(until time.Time) {
 	for i := range r {
@@ -61,15 +53,15 @@ func (c *call) pinForRetry(p place, st *unix.Statx_t) {
 	c.mu.Lock()
 	retrying := c.pid != 0 && c.retries.slot(c.pid).pid == c.pid
 	c.mu.Unlock()
-	if !retrying || st.Mode&unix.S_IFMT == unix.S_IFDIR {
+	if !retrying || kindOf(st) == unix.S_IFDIR {
 		return
 	}
-	fd, err := openAt(p.Dir, p.Name, unix.O_PATH, 0)
+	fd, err := p.open(unix.O_PATH, 0)
 	if err != nil {
 		return
 	}
 	fresh, err := stat(fd, "")
-	if err != nil || fresh.Mode&unix.S_IFMT == unix.S_IFDIR {
+	if err != nil || kindOf(&fresh) == unix.S_IFDIR {
 		unix.Close(fd)
 		return
 	}

@@ -6,11 +6,11 @@
 package fusefs
 
 import (
+	"cmp"
 	"fmt"
-	"io"
-	"log"
 	"maps"
 	"os"
+	"path/filepath"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -56,7 +56,6 @@ type Server struct{ fs *fileSystem }
 
 // fileSystem holds the state of a mount. Its locks nest in this order: renames, node.change, mu.
 type fileSystem struct {
-	fuse.RawFileSystem // answers ENOSYS, after which the kernel stops asking: xattrs, OPENDIR, O_TMPFILE, statx
 	Config
 	reserved reserved
 	folding  atomic.Pointer[bool] // see folds
@@ -84,14 +83,8 @@ type fileSystem struct {
 	retries     retries
 	routes      map[string]bool // see secureRoute
 
-	buffers sync.Pool   // of *[bufferSize]byte
 	stopped atomic.Bool // Close has been called
 }
-
-const (
-	maxTransfer = 1 << 20
-	bufferSize  = 128 << 10
-)
 
 // Serve starts answering on device, an open /dev/fuse that is already mounted, and takes ownership of it.
 // It reads nothing of the tree.
@@ -106,21 +99,7 @@ func serve(device int, cfg Config, mark markFunc) (*Server, error) {
 		return nil, fmt.Errorf("opening %s: %w", cfg.Root, err)
 	}
 	server := &Server{f}
-	f.kernel = newDevice(device, fuse.NewProtocolServer(f, &fuse.MountOptions{
-		Name:                     "belay",
-		MaxWrite:                 maxTransfer,
-		MaxBackground:            64,
-		EnableLocks:              true,
-		EnableSymlinkCaching:     true,
-		ExplicitDataCacheControl: true,
-		ExtraCapabilities:        fuse.CAP_ATOMIC_O_TRUNC | fuse.CAP_HANDLE_KILLPRIV_V2,
-		DisabledCapabilities:     fuse.CAP_PASSTHROUGH,
-		Logger:                   log.New(io.Discard, "", 0), // stderr belongs to the command
-		PanicHandler: func(cause any) fuse.Status {
-			cfg.Gate.Notice(fmt.Sprintf("a workspace operation failed on a bug in belay: %v", cause))
-			return fuse.EIO
-		},
-	}))
+	f.kernel = newDevice(device, f)
 	if err := f.kernel.summon(); err != nil {
 		f.kernel.file.Close()
 		server.Close()
@@ -146,27 +125,34 @@ func newFileSystem(cfg Config, mark markFunc) (*fileSystem, error) {
 	}
 	available := int(min(limit.Cur, 1<<20))
 	f := &fileSystem{
-		RawFileSystem: fuse.NewDefaultRawFileSystem(),
-		Config:        cfg,
-		owner:         fuse.Owner{Uid: uint32(os.Getuid()), Gid: uint32(os.Getgid())},
-		done:          make(chan struct{}),
-		pid:           os.Getpid(),
-		nodes:         map[uint64]*node{},
-		inodes:        map[inode]*node{},
-		handles:       map[uint64]*handle{},
-		routes:        map[string]bool{},
-		moves:         1,
-		descriptors:   descriptorCache{ring: make([]*node, max(1, min(available/8, 128)))},
+		Config:      cfg,
+		reserved:    reserved{cfg.beneathRoot(cfg.Hide), cfg.beneathRoot(cfg.Pin), cfg.beneathRoot(cfg.Freeze)},
+		owner:       fuse.Owner{Uid: uint32(os.Getuid()), Gid: uint32(os.Getgid())},
+		done:        make(chan struct{}),
+		pid:         os.Getpid(),
+		nodes:       map[uint64]*node{},
+		inodes:      map[inode]*node{},
+		handles:     map[uint64]*handle{},
+		routes:      map[string]bool{},
+		moves:       1,
+		descriptors: descriptorCache{ring: make([]*node, max(1, min(available/8, 128)))},
 		// The rest is kept for the proxy, the journal and the log, which share the process.
 		maxHandles: available * 5 / 8,
-		buffers:    sync.Pool{New: func() any { return new([bufferSize]byte) }},
 	}
-	f.reserved = reserved{f.beneathRoot(cfg.Hide), f.beneathRoot(cfg.Pin), f.beneathRoot(cfg.Freeze)}
 	f.root = f.newNode(&st)
-	f.root.lookups = 1
+	f.root.lookups, f.root.former = 1, cmp.Or(cfg.Prefix, ".")
 	f.root.folder.descriptor = &descriptor{fd: fd, users: 1}
 	f.watcher = newWatcher(f, mark)
 	return f, nil
+}
+
+func (cfg *Config) beneathRoot(hostPaths []string) (paths []string) {
+	for _, path := range hostPaths {
+		if rel, err := filepath.Rel(cfg.Root, path); err == nil && rel != "." && filepath.IsLocal(rel) {
+			paths = append(paths, filepath.Join(cfg.Prefix, rel))
+		}
+	}
+	return paths
 }
 
 // Reload applies the gate's current policy to what the kernel has cached, open files included.

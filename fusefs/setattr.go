@@ -1,6 +1,7 @@
 package fusefs
 
 import (
+	"errors"
 	"slices"
 	"time"
 
@@ -17,61 +18,46 @@ const setID = unix.S_ISUID | unix.S_ISGID
 // TouchTime returns the modification time that the mount takes as a request to change nothing. See Config.Touch.
 func TouchTime() time.Time { return time.Unix(1, 999999937) }
 
-// SetAttr changes a file's size, owner, mode or times.
-func (f *fileSystem) SetAttr(cancel <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrOut) fuse.Status {
-	c, n := f.begin(cancel, &in.InHeader)
+// setAttr changes a file's size, owner, mode or times.
+func (c *call) setAttr(in *fuse.SetAttrIn, out *fuse.AttrOut) (err error) {
 	if in.Valid&^fuse.FATTR_CTIME == fuse.FATTR_MTIME && time.Unix(int64(in.Mtime), int64(in.Mtimensec)).Equal(TouchTime()) {
-		return c.run(func() error { return c.getAttr(n, out) })
+		return c.getAttr(out)
 	}
+	c.node.change.Lock()
+	defer c.node.change.Unlock()
 	if in.Valid&fuse.FATTR_SIZE == 0 {
-		return c.run(func() error { return c.setMetadata(n, in, out) })
+		return c.setMetadata(in, out)
 	}
 
 	// The only other change that comes with a size is the clearing of set-id bits, which opening has done.
-	c.exclusive = n != nil && f.judgesContent(n)
-	resize := func(h *handle) error {
-		n.change.Lock()
-		defer n.change.Unlock()
-		if _, err := c.examine(h); err != nil {
-			return err
-		}
-		if err := c.mayUse(h, policy.Write); err != nil {
-			return err
-		}
-		if err := c.truncate(h, int64(in.Size)); err != nil {
-			return err
-		}
-		return c.getAttr(n, out)
+	h := c.handle
+	if h != nil {
+		err = c.mayModify(h)
+	} else if h, err = c.newHandle(c.node, unix.O_WRONLY); err == nil {
+		defer h.close()
 	}
-	if id, ok := in.GetFh(); ok {
-		return c.through(id, resize)
+	if err == nil {
+		err = c.truncate(h, int64(in.Size))
 	}
-	return c.run(func() error {
-		var opened fuse.OpenOut
-		if _, err := c.open(n, unix.O_WRONLY, &opened); err != nil {
-			return err
-		}
-		defer c.release(opened.Fh)
-		h := c.useHandle(opened.Fh)
-		defer h.put()
-		return resize(h)
-	})
+	if err != nil {
+		return err
+	}
+	st, err := stat(h.fd, "")
+	c.replyAttr(&st, out)
+	return err
 }
 
-func (c *call) setMetadata(n *node, in *fuse.SetAttrIn, out *fuse.AttrOut) error {
-	n.change.Lock()
-	defer n.change.Unlock()
-	var target object
+func (c *call) setMetadata(in *fuse.SetAttrIn, out *fuse.AttrOut) (err error) {
+	n := c.node
+	var fd int
 	var st unix.Statx_t
-	var err error
 	h := c.anyHandle(n)
 	if h != nil {
 		defer h.put()
-		target = object{fd: h.fd}
-		st, err = stat(h.fd, "")
-	} else if target.fd, st, err = c.openNode(n, unix.O_PATH); err == nil {
-		defer unix.Close(target.fd)
-		target.pathOnly = true
+		fd = h.fd
+		st, err = stat(fd, "")
+	} else if fd, st, err = c.openNode(n, unix.O_PATH); err == nil {
+		defer unix.Close(fd)
 	}
 	if err != nil {
 		return err
@@ -80,23 +66,23 @@ func (c *call) setMetadata(n *node, in *fuse.SetAttrIn, out *fuse.AttrOut) error
 	if err := c.maySetMetadata(n); err != nil {
 		return err
 	}
-	path := c.journalPath(n)
-	if path == "" && st.Nlink > 0 {
+	path, saved := c.changePaths(n)
+	if saved == "" && st.Nlink > 0 {
 		return unix.ESTALE // it may be in the trash, which must not change
 	}
-	if change := c.metadataChange(target, &st, in); change != nil {
-		if err := c.Journal.SetAttr(c.step(), target.fd, path, change); err != nil {
-			return c.journaled(err, "write", path)
+	if change := metadataChange(fd, c.describe(&st), in); change != nil {
+		if err := c.Journal.SetAttr(c.step(), fd, saved, change); err != nil {
+			return journaled(err, "write", path)
 		}
-		if st, err = stat(target.fd, ""); err != nil {
+		if st, err = stat(fd, ""); err != nil {
 			return err
 		}
 		n.stamp = stampOf(&st)
-		if path != "" && (h == nil || !h.logged || h.loggedIn != c.step()) {
+		if saved != "" && !c.hasLogged(h) {
 			c.record("write", path, "")
 		}
 	}
-	c.replyAttr(n, &st, out)
+	c.replyAttr(&st, out)
 	return nil
 }
 
@@ -120,9 +106,8 @@ func (c *call) maySetMetadata(n *node) error {
 }
 
 // metadataChange returns the function that applies a request, or nil if there is nothing to do.
-func (f *fileSystem) metadataChange(target object, st *unix.Statx_t, in *fuse.SetAttrIn) func() error {
-	var shown fuse.Attr
-	f.describe(st, &shown)
+func metadataChange(fd int, shown fuse.Attr, in *fuse.SetAttrIn) func() error {
+	const itself = unix.AT_EMPTY_PATH | unix.AT_SYMLINK_NOFOLLOW
 	uid, gid := -1, -1
 	if id, ok := in.GetUID(); ok && id != shown.Uid {
 		uid = int(id)
@@ -130,27 +115,27 @@ func (f *fileSystem) metadataChange(target object, st *unix.Statx_t, in *fuse.Se
 	if id, ok := in.GetGID(); ok && id != shown.Gid {
 		gid = int(id)
 	}
-	mode, chmod := in.GetMode()
-	if st.Mode&unix.S_IFMT != unix.S_IFDIR {
+	mode, setMode := in.GetMode()
+	if !shown.IsDir() {
 		mode &^= setID
 	}
-	chmod = chmod && mode != shown.Mode&0o7777
-	chown, setTimes := uid != -1 || gid != -1, in.Valid&(fuse.FATTR_ATIME|fuse.FATTR_MTIME) != 0
-	if !chown && !chmod && !setTimes {
+	setMode = setMode && mode != shown.Mode&0o7777
+	setOwner, setTimes := uid != -1 || gid != -1, in.Valid&(fuse.FATTR_ATIME|fuse.FATTR_MTIME) != 0
+	if !setOwner && !setMode && !setTimes {
 		return nil
 	}
 	return func() (err error) {
-		if chmod && st.Mode&unix.S_IFMT == unix.S_IFLNK {
+		if setMode && shown.IsSymlink() {
 			return unix.EOPNOTSUPP
 		}
-		if chown {
-			err = unix.Fchownat(target.fd, "", uid, gid, unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW)
+		if setOwner {
+			err = unix.Fchownat(fd, "", uid, gid, itself)
 		}
-		if chmod && err == nil {
-			err = target.chmod(mode)
+		if setMode && err == nil {
+			err = chmod(fd, mode)
 		}
 		if setTimes && err == nil {
-			err = unix.UtimesNanoAt(target.fd, "", timesOf(in), unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW)
+			err = unix.UtimesNanoAt(fd, "", timesOf(in), itself)
 		}
 		return err
 	}
@@ -172,27 +157,22 @@ func timesOf(in *fuse.SetAttrIn) []unix.Timespec {
 	}
 }
 
-// An object is a descriptor of the very file to change.
-type object struct {
-	fd       int
-	pathOnly bool // O_PATH, which fchmod does not take
-}
-
-func (o object) chmod(mode uint32) error {
-	if o.pathOnly {
-		return unix.Chmod(procPath(o.fd), mode)
+// chmod also takes an O_PATH descriptor.
+func chmod(fd int, mode uint32) error {
+	if err := unix.Fchmod(fd, mode); !errors.Is(err, unix.EBADF) {
+		return err
 	}
-	return unix.Fchmod(o.fd, mode)
+	return unix.Chmod(procPath(fd), mode)
 }
 
 // restoreMode gives a new file the permission bits that the supervisor's umask took away: the kernel has
 // already applied the sandbox's. It describes the result.
-func restoreMode(target object, mode uint32) (unix.Statx_t, error) {
-	st, err := stat(target.fd, "")
+func restoreMode(fd int, mode uint32) (unix.Statx_t, error) {
+	st, err := stat(fd, "")
 	lost := mode & 0o777 &^ uint32(st.Mode)
-	if err != nil || lost == 0 || st.Mode&unix.S_IFMT == unix.S_IFLNK {
+	if err != nil || lost == 0 || kindOf(&st) == unix.S_IFLNK {
 		return st, err
 	}
-	_ = target.chmod(uint32(st.Mode)&0o7777 | lost) // some filesystems have no modes to set
-	return stat(target.fd, "")
+	_ = chmod(fd, uint32(st.Mode)&0o7777|lost) // some filesystems have no modes to set
+	return stat(fd, "")
 }

@@ -54,6 +54,6 @@ func TestFileHeldForARetryThatNeverComesIsLetGo(t *testing.T) {
 func TestHostErrorsNeverSwitchAnOperationOffOrHangIt(t *testing.T) {
 	const notSupp = unix.Errno(524) // the kernel's own ENOTSUPP
 	for host, want := range map[unix.Errno]unix.Errno{unix.ENOSYS: unix.EOPNOTSUPP, notSupp: unix.EIO, unix.ENOSPC: unix.ENOSPC} {
-		equal(t, host.Error(), unix.Errno(status(host)), want)
+		equal(t, host.Error(), status(host), want)
 	}
 }

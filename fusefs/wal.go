@@ -39,11 +39,9 @@ func (f *fileSystem) claimWAL(index *handle) (*walClaim, error) {
 		closeLocked(claim.index)
 		return nil, unix.ENOLCK
 	}
-	if database := f.sibling(index.node, walIndexSuffix, ""); database != nil {
-		if h := f.anyHandle(database); h != nil {
-			claim.database, _ = lockByte(h, pendingByte)
-			h.put()
-		}
+	if h := f.anyHandle(f.sibling(index.node, walIndexSuffix, "")); h != nil {
+		defer h.put()
+		claim.database, _ = lockByte(h, pendingByte)
 	}
 	return claim, nil
 }
@@ -74,34 +72,30 @@ func walInUse(fd int) bool {
 }
 
 // admitToDatabase answers a request for the pending byte if a WAL is in use, and otherwise leaves it to the host.
-func (f *fileSystem) admitToDatabase(database *node, in *fuse.LkIn) (status fuse.Status, answered bool) {
-	if in.Lk.Start != pendingByte || in.Lk.End != pendingByte || in.Lk.Typ == unix.F_UNLCK {
-		return fuse.OK, false
+func (c *call) admitToDatabase(lock *fuse.FileLock) (answered bool, err error) {
+	if lock.Start != pendingByte || lock.End != pendingByte || lock.Typ == unix.F_UNLCK {
+		return false, nil
 	}
-	c, _ := f.begin(nil, &in.InHeader)
-	index := -1
-	c.run(func() error {
-		p, _, err := c.locate(database)
+	var index int
+	if c.attempt(func() error {
+		p, _, err := c.locate(c.handle.node)
 		if err == nil {
-			index, err = openAt(p.Dir, p.Name+walIndexSuffix, unix.O_RDONLY, 0)
+			index, err = openAt(p.dir, p.base+walIndexSuffix, unix.O_RDONLY, 0)
 		}
 		return err
-	})
-	if index < 0 {
-		return fuse.OK, false
+	}) != nil {
+		return false, nil
 	}
 	defer unix.Close(index)
-	inUse := walInUse(index)
-	if n := f.sibling(database, "", walIndexSuffix); n != nil {
-		t, _ := f.lockTable(n)
+	if n := c.sibling(c.handle.node, "", walIndexSuffix); n != nil {
+		t, _ := c.lockTable(n)
 		t.mu.Lock()
 		defer t.mu.Unlock()
 		if t.wal != nil {
-			return fuse.OK, true
+			return true, nil
 		}
-		inUse = walInUse(index)
 	}
-	return fuse.EAGAIN, inUse
+	return walInUse(index), unix.EAGAIN
 }
 
 // sibling returns the node beside n whose name has another suffix, or nil.

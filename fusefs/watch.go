@@ -63,7 +63,7 @@ func newWatcher(f *fileSystem, mark markFunc) *watcher {
 		return w
 	}
 	w.group, w.buf = fd, make([]byte, 32<<10)
-	w.watch(f.root, f.root.folder.descriptor.fd)
+	w.watch(f.root, f.rootFD())
 	return w
 }
 
@@ -86,7 +86,7 @@ func (w *watcher) watch(n *node, fd int) {
 	path, _ := f.folderPath(n)
 	f.mu.Unlock()
 	// What happens in a pinned folder bypasses the mount, and must not be touched as if the host had done it.
-	if watched || slices.Contains(f.reserved.pinned, f.public(path)) || w.group < 0 {
+	if watched || slices.Contains(f.reserved.pinned, path) || w.group < 0 {
 		return
 	}
 	if !seen {
@@ -256,7 +256,7 @@ func (w *watcher) relayTouches() {
 	for {
 		select {
 		case path := <-w.touches:
-			w.fs.Touch(path)
+			w.fs.Touch(w.fs.fromRoot(path))
 		case <-w.fs.done:
 			return
 		}
@@ -297,7 +297,7 @@ func (w *watcher) poll() {
 				f.expire(n)
 			} else if h := f.anyHandle(n); h != nil {
 				n.change.Lock()
-				_, _ = f.examine(h) // if that fails, so will the sandbox's next read
+				_ = f.examine(h) // if that fails, so will the sandbox's next read
 				n.change.Unlock()
 				h.put()
 				f.refresh(n)
