@@ -185,11 +185,15 @@ func (d *decoder) permissions(n *yaml.Node, v reflect.Value, k key) {
 }
 
 func (d *decoder) isMap(n *yaml.Node, k key, example string) bool {
-	if n.Kind != yaml.MappingNode {
-		d.fail(n, fmt.Sprintf(`write keys such as "%s: ...", with a space after the colon and no dash before`, example),
-			"%s must be a mapping", cmp.Or(k.path, "a policy"))
+	if n.Kind == yaml.MappingNode {
+		return true
 	}
-	return n.Kind == yaml.MappingNode
+	fix := fmt.Sprintf(`write keys such as "%s: ...", with a space after the colon and no dash before`, example)
+	if strings.Contains(n.Value, "\u00a0") {
+		fix = noBreakFix
+	}
+	d.fail(n, fix, "%s must be a mapping", cmp.Or(k.path, "a policy"))
+	return false
 }
 
 // table decodes a mapping whose keys the user chooses.

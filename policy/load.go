@@ -240,27 +240,32 @@ func (l *loader) parse(y *layer, data []byte, depth int) *layer {
 		return y
 	}
 	y.loading = true
-	d := decoder{layer: y} // its problems are found again when the layer is merged
+	d := &decoder{layer: y} // its problems are found again when the layer is merged
 	for pair := range slices.Chunk(root.Content, 2) {
-		if keyName(pair[0]) != "extends" || d.open(pair[1], key{}) == nil {
-			continue
-		}
-		for _, n := range items(d.open(pair[1], key{})) {
-			if n = d.open(n, key{}); n == nil || strings.TrimSpace(n.Value) == "" {
-				continue
-			}
-			name := strings.TrimSpace(n.Value)
-			if !strings.ContainsAny(name, "./") {
-				y.extends = append(y.extends, l.preset(name, d.at(n), depth+1))
-			} else if path, err := d.hostPath(name); err != nil {
-				l.fail(d.at(n), err.Error(), "extends cannot be %q", name)
-			} else {
-				y.extends = append(y.extends, l.file(path, d.at(n), depth+1))
+		if keyName(pair[0]) == "extends" && d.open(pair[1], key{}) != nil {
+			for _, n := range items(d.open(pair[1], key{})) {
+				y.extends = append(y.extends, l.extended(d, d.open(n, key{}), depth+1))
 			}
 		}
 	}
 	y.loading = false
 	return y
+}
+
+// extended returns the layer that an item of extends names, or nil.
+func (l *loader) extended(d *decoder, n *yaml.Node, depth int) *layer {
+	if n == nil || strings.TrimSpace(n.Value) == "" {
+		return nil
+	}
+	name := strings.TrimSpace(n.Value)
+	if !strings.ContainsAny(name, "./") {
+		return l.preset(name, d.at(n), depth)
+	}
+	path, err := d.hostPath(name)
+	if err != nil {
+		return l.fail(d.at(n), err.Error(), "extends cannot be %q", name)
+	}
+	return l.file(path, d.at(n), depth)
 }
 
 // readRegular neither waits on a pipe nor reads a device for ever: belay.yaml may be a link to anything.

@@ -13,6 +13,8 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
+const noBreakFix = "there is a no-break space here, as in text from a web page: replace it with a plain one"
+
 // parseYAML returns the one document in data, or nil if it is empty.
 func parseYAML(name string, data []byte) (*yaml.Node, Problems) {
 	if len(data) > maxFileSize {
@@ -111,7 +113,7 @@ func syntaxProblems(name string, data []byte, err error) Problems {
 	case bytes.Contains(data, []byte("\u00a0")):
 		low = slices.IndexFunc(lines, func(line string) bool { return strings.Contains(line, "\u00a0") })
 		offset = strings.Index(lines[low], "\u00a0")
-		fix = "there is a no-break space here, as in text from a web page: replace it with a plain one"
+		fix = noBreakFix
 	case strings.Contains(why, "UTF-8") || strings.Contains(why, "control characters"):
 		fix = "save the file as plain UTF-8 text"
 	case strings.Contains(why, "escape"):
