@@ -23,7 +23,7 @@ const (
 
 	thirdPartyFolders = `node_modules/ vendor/ site-packages/ testdata/`
 
-	// hostExecutedNames start at the workspace root.
+	// hostExecutedNames start at the workspace root. Each has a dot in its first name, so most paths skip the list.
 	hostExecutedNames = `.envrc .direnv {,.}mise{,.local}.toml .mise .config/mise{,.toml}
 		.husky .githooks .pre-commit-config.yaml {,.}lefthook*.{yml,yaml,toml,json} .lintstagedrc*
 		.vscode/{tasks,settings,launch,mcp}.json *.code-workspace .idea .run/*.xml .zed .devcontainer{,.json}
@@ -79,11 +79,16 @@ func (p *Policy) byGuards(s *subject, e Entry, perm Perm) (_ Decision, refused b
 		return secretRefusal(), true
 	case perm == Read || !p.guardsHost(s):
 		return Decision{}, false
-	case hostExecuted.pattern().matches(s) || p.repo.obeyed.hold(s.path) || e.Link != "" && p.reachesHostExecuted(e.Path):
+	case p.isHostExecuted(s) || e.Link != "" && p.reachesHostExecuted(e.Path):
 		return hostExecutedRefusal("programs on the host run or obey what is here, so not even a git checkout may change it"), true
 	}
 	reason, hint := gitRefusal(e, perm)
 	return Decision{Deny, hostExecutedRule, reason, hint}, reason != ""
+}
+
+func (p *Policy) isHostExecuted(s *subject) bool {
+	first, _, _ := strings.Cut(s.path, "/")
+	return strings.Contains(first, ".") && hostExecuted.pattern().matches(s) || p.repo.obeyed.hold(s.path)
 }
 
 func (p *Policy) reachesHostExecuted(dir string) bool {

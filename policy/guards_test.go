@@ -53,6 +53,15 @@ func TestHostExecutedGuard(t *testing.T) {
 	})
 }
 
+func TestEveryHostExecutedNameIsGuarded(t *testing.T) {
+	p := policyOf(t, "")
+	for _, c := range hostExecuted.pattern() {
+		if path := c.example(0).path; p.File(Entry{Path: path}, Write).Effect != Deny {
+			t.Errorf("%s can be written", path)
+		}
+	}
+}
+
 func TestExceptLiftsOnlyItsGuardAndPaths(t *testing.T) {
 	p := policyOf(t, `filesystem: {rules: [{pattern: .env.ci, permissions: [read]}],
 		guards: {secrets: {except: [.env.test, .env.ci, .envrc]}, host_executed: {except: [.vscode/, lab/, belay.yaml]}}}`)
