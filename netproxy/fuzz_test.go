@@ -15,6 +15,8 @@ import (
 	"strings"
 	"testing"
 	"testing/iotest"
+
+	"github.com/belay-sandbox/belay/internal/httpbody"
 )
 
 func FuzzSOCKS(f *testing.F) {
@@ -106,11 +108,18 @@ func FuzzBundle(f *testing.F) {
 func FuzzScrubbedSocket(f *testing.F) {
 	f.Add([]byte("\x81\x06secret\x82\x7e\x00\x01s\x82\x7f\x00\x00\x00\x00\x00\x00\x00\x01s"))
 	f.Fuzz(func(t *testing.T, frames []byte) {
-		got, _ := io.ReadAll(&scrubbedSocket{frames: bufio.NewReader(bytes.NewReader(frames)), swaps: swaps{{"secret", "secret"}}})
+		got, _ := io.ReadAll(&scrubber{source: iotest.HalfReader(bytes.NewReader(frames)), frames: new(httpbody.Frames), swaps: swaps{{"secret", "secret"}}})
 		if !bytes.HasPrefix(frames, got) {
 			t.Errorf("%q became %q", frames, got)
 		}
 	})
+}
+
+func TestMaskedFrameFromAServerIsNotPassed(t *testing.T) {
+	got, err := io.ReadAll(&scrubber{source: strings.NewReader("\x81\x81\x01\x01\x01\x01x"), frames: new(httpbody.Frames)})
+	if len(got) > 0 || err == nil {
+		t.Errorf("%q, %v", got, err)
+	}
 }
 
 func TestScrubbingAStreamEqualsReplacingInTheWhole(t *testing.T) {

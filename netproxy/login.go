@@ -1,7 +1,6 @@
 package netproxy
 
 import (
-	"encoding/binary"
 	"fmt"
 	"io"
 	"net/netip"
@@ -9,6 +8,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/belay-sandbox/belay/internal/sockdiag"
 )
 
 const loginPollInterval = 250 * time.Millisecond
@@ -52,23 +53,7 @@ func (p *Proxy) publishLogins(inside opener, ports []uint16) {
 	}
 }
 
-// listens asks sock_diag(7) whether a connection to addr would find a listener. Connecting would disturb it.
+// listens reports whether a connection to addr would find a listener. Connecting would disturb it.
 func listens(diag *os.File, addr netip.AddrPort) bool {
-	var request struct { // struct inet_diag_req_v2
-		Header                 unix.NlMsghdr
-		Family, Protocol, _, _ uint8
-		States                 uint32
-		Port, _                [2]byte
-		Local, _               [16]byte
-		_                      uint32
-		Cookie                 uint64
-	}
-	family := rawAddressOf(addr).family()
-	request.Header = unix.NlMsghdr{Len: uint32(binary.Size(request)), Type: unix.SOCK_DIAG_BY_FAMILY, Flags: unix.NLM_F_REQUEST}
-	request.Family, request.Protocol, request.States, request.Cookie = uint8(family), unix.IPPROTO_TCP, ^uint32(0), ^uint64(0)
-	binary.BigEndian.PutUint16(request.Port[:], addr.Port())
-	copy(request.Local[:], addr.Addr().AsSlice())
-	var reply unix.NlMsghdr // the rest of the message is discarded
-	return binary.Write(diag, binary.NativeEndian, request) == nil &&
-		binary.Read(diag, binary.NativeEndian, &reply) == nil && reply.Type == unix.SOCK_DIAG_BY_FAMILY
+	return sockdiag.Inode(diag, "tcp", addr, netip.AddrPort{}) != 0
 }

@@ -9,9 +9,45 @@ import (
 	"strings"
 
 	"github.com/belay-sandbox/belay/internal/dlp"
+	"github.com/belay-sandbox/belay/policy"
 )
 
 const maxFindings = 100_000
+
+// inspect edits a request as llm.dlp says, and decides whether it may be sent.
+func (c *call) inspect(root value) policy.Decision {
+	scanner, err := c.scanner()
+	if err != nil {
+		return uninspectable(err)
+	}
+	mode := c.settings.DLP.Mode
+	in := &inspection{scanner: scanner, swap: dlp.Redact, found: map[string]int{}}
+	if mode == policy.DLPTokenize {
+		in.vault = c.vault()
+		in.swap = in.vault.Tokenize
+	}
+	in.request("", root)
+	switch {
+	case in.err != nil:
+		return uninspectable(in.err)
+	case in.total > 0 && mode == policy.DLPBlock:
+		return policy.Decision{
+			Effect: policy.Deny, Rule: "llm.dlp", Reason: "it holds private data: " + in.summary(),
+			Hint: "start a conversation without it, or set llm.dlp.mode to tokenize or redact",
+		}
+	case in.total > 0:
+		e := c.event
+		e.Op, e.Rule, e.Reason = string(mode), "llm.dlp", in.summary()
+		// Each request repeats the conversation so far, and with it the findings.
+		if c.lastFound.Swap(e.Reason) != e.Reason {
+			c.gate.Record(e)
+		}
+	}
+	if mode == policy.DLPTokenize && c.vault().Full() {
+		c.noticeFull.Do(func() { c.gate.Notice("DLP has no room for more tokens, so new findings are redacted") })
+	}
+	return policy.Decision{Effect: policy.Allow}
+}
 
 // An inspection takes the private data out of one request. It reads every string unless it knows a reason not
 // to, so a field that a provider adds tomorrow is covered.
@@ -85,7 +121,7 @@ func (in *inspection) request(name string, v value) {
 		return
 	}
 	mediaType := v.get("media_type", "mimeType", "mime_type").text()
-	encoded := v.get("type").text() == "base64" || name == "inlineData" || name == "inline_data" || name == "input_audio"
+	encoded := isEncoded(name, v.get("type").text(), mediaType)
 	isData := map[string]bool{} // asked once for each key, however often it is repeated
 	for k, child := range v.children() {
 		key := k.text()
@@ -140,6 +176,12 @@ func (in *inspection) attachment(v value, prefix, mediaType string) {
 			v.set(quote(prefix + base64.StdEncoding.EncodeToString([]byte(s))))
 		}
 	}
+}
+
+// isEncoded reports whether the "data" of a part, with this name, type and media type, is base64.
+func isEncoded(name, kind, mediaType string) bool {
+	return kind == "base64" || name == "inlineData" || name == "inline_data" || name == "input_audio" ||
+		mediaType != "" && slices.Contains([]string{"image", "audio", "video", "document"}, kind)
 }
 
 // isSeal reports whether a key holds what the provider signed or encrypted.

@@ -26,6 +26,8 @@ var requests = map[string]string{
 		"reasoning_details":[{"type":"reasoning.text","text":"!","signature":"s"}]},{"content":[{"image_url":{"url":"data:$"}}]}]}`,
 	responses: `{"instructions":"$","input":[{"type":"reasoning","summary":[{"text":"!"}],"encrypted_content":"!"},
 		{"type":"function_call","arguments":"[\"$\"]"},{"type":"function_call_output","output":"$"},{"type":"custom_tool_call","input":"$"}]}`,
+	interactions: `{"input":[{"type":"thought","signature":"s","summary":[{"type":"text","text":"!"}]},{"type":"text","text":"$"},
+		{"type":"function_call","arguments":{"signature":"$"}},{"type":"function_result","result":{"signature":"$"}}]}`,
 	generate: `{"systemInstruction":{"parts":[{"text":"$"}]},"contents":[{"parts":[{"text":"!","thought":true,"thoughtSignature":"s"},
 		{"functionCall":{"args":{"signature":"$"}},"thoughtSignature":"!"},{"functionResponse":{"response":{"encrypted_x":"$"}}}]}]}`,
 }
@@ -52,6 +54,15 @@ func TestRedactionChangesOnlyTheFindings(t *testing.T) {
 				t.Errorf("with DLP off, sent %q", res.sent)
 			}
 		}
+	}
+}
+
+func TestInteractionsDocumentIsDecodedBeforeItIsScanned(t *testing.T) {
+	request := func(text string) string {
+		return `{"input":[{"type":"document","mime_type":"text/csv","data":"` + base64.StdEncoding.EncodeToString([]byte(text)) + `"}]}`
+	}
+	if res := newRig(t, "dlp: {mode: redact}").send(t, interactions, request(email), "{}"); res.sent != request("[REDACTED:email]") {
+		t.Errorf("sent %s", res.sent)
 	}
 }
 

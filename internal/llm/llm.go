@@ -5,7 +5,6 @@
 package llm
 
 import (
-	"bytes"
 	"cmp"
 	"crypto/rand"
 	"errors"
@@ -23,6 +22,7 @@ import (
 	"github.com/belay-sandbox/belay/internal/audit"
 	"github.com/belay-sandbox/belay/internal/dlp"
 	"github.com/belay-sandbox/belay/internal/gate"
+	"github.com/belay-sandbox/belay/internal/httpbody"
 	"github.com/belay-sandbox/belay/policy"
 )
 
@@ -105,7 +105,7 @@ func (p *Proxy) RoundTrip(req *http.Request, step uint64, next http.RoundTripper
 	c.format, c.generates = formatOf(req)
 	c.meter = meter{call: c, requested: modelInPath(req.URL.Path)}
 	req = req.Clone(req.Context())
-	AskForReadableReply(req.Header)
+	httpbody.AskForReadable(req.Header)
 	if req.Header.Get("Upgrade") != "" {
 		return c.upgrade(req, next)
 	}
@@ -161,96 +161,4 @@ func (c *call) refuse(req *http.Request, status int, d policy.Decision) *http.Re
 		_ = req.Body.Close()
 	}
 	return c.format.errorReply(req, status, c.deny(req, d))
-}
-
-// send reads the whole request before any of it leaves.
-func (c *call) send(req *http.Request, next http.RoundTripper) (*http.Response, error) {
-	encoding, room := encodingOf(req.Header), int64(maxBody)
-	if encoding == "" && req.ContentLength > 0 {
-		room = min(room, req.ContentLength)
-	}
-	if err := c.held.Acquire(req.Context(), room); err != nil {
-		return nil, err
-	}
-	defer func() { c.held.Release(room) }()
-	body, err := readAll(req.Body, req.ContentLength)
-	if err != nil {
-		return nil, err
-	}
-	c.meter.sent = int64(len(body))
-	root, err := decode(body, encoding)
-	switch {
-	case len(body) == 0:
-		return next.RoundTrip(withBody(req, nil, false))
-	case err != nil && c.inspects():
-		return c.refuse(req, http.StatusBadRequest, uninspectable(err)), nil
-	case err != nil:
-		req.Body = readCloser{io.MultiReader(bytes.NewReader(body), req.Body), req.Body}
-		return next.RoundTrip(req)
-	}
-	c.meter.sent = int64(len(root.raw()))
-	spare := max(0, room-c.meter.sent)
-	c.held.Release(spare)
-	room -= spare
-	if c.inspects() {
-		if d := c.inspect(root); d.Effect == policy.Deny {
-			return c.refuse(req, http.StatusBadRequest, d), nil
-		}
-	}
-	c.meter.requested = modelName(cmp.Or(root.get("model").text(), c.meter.requested))
-	plain := root.edited()
-	if plain {
-		body = root.render()
-	}
-	if c.format == openAIChat {
-		if asking, changed := askForUsage(body, root); changed {
-			reply, err := next.RoundTrip(withBody(req, asking, true))
-			if err != nil || reply.StatusCode != http.StatusBadRequest && reply.StatusCode != http.StatusUnprocessableEntity {
-				c.hideUsage = true
-				return reply, err
-			}
-			_ = reply.Body.Close() // not every server with this format knows the option
-		}
-	}
-	return next.RoundTrip(withBody(req, body, plain))
-}
-
-type readCloser struct {
-	io.Reader
-	io.Closer
-}
-
-// inspect edits a request as llm.dlp says, and decides whether it may be sent.
-func (c *call) inspect(root value) policy.Decision {
-	scanner, err := c.scanner()
-	if err != nil {
-		return uninspectable(err)
-	}
-	mode := c.settings.DLP.Mode
-	in := &inspection{scanner: scanner, swap: dlp.Redact, found: map[string]int{}}
-	if mode == policy.DLPTokenize {
-		in.vault = c.vault()
-		in.swap = in.vault.Tokenize
-	}
-	in.request("", root)
-	switch {
-	case in.err != nil:
-		return uninspectable(in.err)
-	case in.total > 0 && mode == policy.DLPBlock:
-		return policy.Decision{
-			Effect: policy.Deny, Rule: "llm.dlp", Reason: "it holds private data: " + in.summary(),
-			Hint: "start a conversation without it, or set llm.dlp.mode to tokenize or redact",
-		}
-	case in.total > 0:
-		e := c.event
-		e.Op, e.Rule, e.Reason = string(mode), "llm.dlp", in.summary()
-		// Each request repeats the conversation so far, and with it the findings.
-		if c.lastFound.Swap(e.Reason) != e.Reason {
-			c.gate.Record(e)
-		}
-	}
-	if mode == policy.DLPTokenize && c.vault().Full() {
-		c.noticeFull.Do(func() { c.gate.Notice("DLP has no room for more tokens, so new findings are redacted") })
-	}
-	return policy.Decision{Effect: policy.Allow}
 }

@@ -32,6 +32,14 @@ var counted = []struct{ name, path, reply string }{
 		`{"usageMetadata":{"promptTokenCount":30,"candidatesTokenCount":12}}`), "\n", "\r\n")},
 	{"gemini array", generate, `[{"modelVersion":"m","x":"}\\","usageMetadata":{"promptTokenCount":30}}` + "\n,\r\n" + `{"usageMetadata":{"promptTokenCount":30,"candidatesTokenCount":12}}]`},
 	{"gemini code assist", "/v1internal:generateContent", `{"response":{"modelVersion":"m","usageMetadata":{"promptTokenCount":30,"candidatesTokenCount":12}}}`},
+	{"gemini interaction", interactions, `{"model":"m","usage":{"total_input_tokens":25,"total_tool_use_tokens":5,"total_cached_tokens":9,` +
+		`"total_output_tokens":2,"total_thought_tokens":10,"total_tokens":42}}`},
+	{"gemini interaction stream", interactions, sse(`{"event_type":"interaction.created","interaction":{"model":"m"}}`,
+		`{"event_type":"step.stop","index":0,"usage":{"total_input_tokens":30,"total_output_tokens":2}}`,
+		`{"event_type":"interaction.completed","interaction":{"usage":{"total_input_tokens":30,"total_output_tokens":12}}}`)},
+	{"anthropic advisor", messages, `{"model":"m","usage":{"input_tokens":5,"output_tokens":2,"iterations":[` +
+		`{"type":"message","input_tokens":5,"output_tokens":2},{"type":"advisor_message","input_tokens":25,"output_tokens":10}]}}`},
+	{"a byte order mark", completions, "\ufeff" + sse(`{"model":"m","usage":{"prompt_tokens":30,"completion_tokens":12}}`)},
 	{"a gateway's own path", "/ask", `{"model":"m","usage":{"input_tokens":30,"output_tokens":12}}`},
 }
 

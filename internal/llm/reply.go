@@ -8,32 +8,32 @@ import (
 	"net/http"
 	"strings"
 
+	"github.com/belay-sandbox/belay/internal/httpbody"
 	"github.com/belay-sandbox/belay/policy"
 )
 
 // watch makes a reply count its tokens, if counts is set, and restore DLP's, as it is read.
 func (c *call) watch(reply *http.Response, counts bool) {
-	b := &replyBody{call: c, source: reply.Body, counts: counts, open: decompressor(encodingOf(reply.Header))}
+	b := &replyBody{call: c, source: reply.Body, counts: counts}
+	plain := httpbody.Decode(reply.Body, httpbody.Encoding(reply.Header))
 	if c.settings.DLP.Mode == policy.DLPTokenize {
 		b.restorer.vault = c.vault()
 	}
 	// The backend of Codex's subscriptions sends its events with no type.
 	kind := strings.ToLower(reply.Header.Get("Content-Type"))
 	readable := c.generates || strings.Contains(kind, "json") || strings.Contains(kind, "event-stream")
-	if b.open == nil || !readable || !counts && b.restorer.vault == nil {
+	if plain == nil || !readable || !counts && b.restorer.vault == nil {
 		c.meter.settle(c.generates)
 		return
 	}
-	reply.Body, reply.ContentLength = b, -1
-	reply.Header.Del("Content-Length")
-	reply.Header.Del("Content-Encoding")
+	reply.Body, b.plain = b, bufio.NewReader(plain)
+	httpbody.MarkDecoded(reply)
 }
 
 // A replyBody passes a reply on frame by frame. It is not safe for concurrent use.
 type replyBody struct {
 	*call
-	source   io.ReadCloser
-	open     func(io.Reader) (io.Reader, error)
+	source   io.Closer
 	counts   bool
 	plain    *bufio.Reader
 	next     framer
@@ -58,19 +58,12 @@ func (b *replyBody) Read(p []byte) (int, error) {
 // begin tells events from JSON by the first byte that is not padding. It passes padding on a byte at a time, since
 // some providers send it to keep a slow reply alive.
 func (b *replyBody) begin() error {
-	if b.plain == nil {
-		plain, err := b.open(b.source)
-		if err != nil {
-			return err
-		}
-		b.plain = bufio.NewReader(plain)
-	}
 	first, err := b.plain.Peek(1)
 	if err != nil {
 		return err
 	}
 	switch first[0] {
-	case ' ', '\t', '\r', '\n':
+	case ' ', '\t', '\r', '\n', 0xef, 0xbb, 0xbf: // events may begin with a byte order mark
 		_, err = io.CopyN(&b.out, b.plain, 1)
 	case '{', '[':
 		b.next = objects(b.plain)

@@ -2,16 +2,15 @@ package llm
 
 import (
 	"bytes"
-	"compress/gzip"
-	"compress/zlib"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
-	"strings"
 	"sync/atomic"
 
-	"github.com/klauspost/compress/zstd"
+	"github.com/belay-sandbox/belay/internal/httpbody"
+	"github.com/belay-sandbox/belay/policy"
 )
 
 const (
@@ -21,42 +20,61 @@ const (
 
 var errTooLarge = fmt.Errorf("it is larger than %d MiB", maxBody>>20)
 
-func encodingOf(h http.Header) string {
-	if encoding := strings.ToLower(strings.Join(h["Content-Encoding"], ",")); encoding != "identity" {
-		return encoding
+// send reads the whole request before any of it leaves.
+func (c *call) send(req *http.Request, next http.RoundTripper) (*http.Response, error) {
+	encoding, room := httpbody.Encoding(req.Header), int64(maxBody)
+	if encoding == "" && req.ContentLength > 0 {
+		room = min(room, req.ContentLength)
 	}
-	return ""
-}
-
-// AskForReadableReply narrows the compression that a request accepts to what belay can read. It never widens it,
-// since an error or a file reaches the client as it came. A range of a gzip stream cannot be read.
-func AskForReadableReply(h http.Header) {
-	encoding := "identity"
-	for offer := range strings.SplitSeq(strings.ToLower(strings.Join(h["Accept-Encoding"], ",")), ",") {
-		name, weight, weighted := strings.Cut(offer, ";")
-		if strings.TrimSpace(name) == "gzip" && (!weighted || strings.ContainsAny(weight, "123456789")) && h.Get("Range") == "" {
-			encoding = "gzip"
+	if err := c.held.Acquire(req.Context(), room); err != nil {
+		return nil, err
+	}
+	defer func() { c.held.Release(room) }()
+	body, err := readAll(req.Body, req.ContentLength)
+	if err != nil {
+		return nil, err
+	}
+	c.meter.sent = int64(len(body))
+	root, err := decode(body, encoding)
+	switch {
+	case len(body) == 0:
+		return next.RoundTrip(withBody(req, nil, false))
+	case err != nil && c.inspects():
+		return c.refuse(req, http.StatusBadRequest, uninspectable(err)), nil
+	case err != nil:
+		req.Body = readCloser{io.MultiReader(bytes.NewReader(body), req.Body), req.Body}
+		return next.RoundTrip(req)
+	}
+	c.meter.sent = int64(len(root.raw()))
+	spare := max(0, room-c.meter.sent)
+	c.held.Release(spare)
+	room -= spare
+	if c.inspects() {
+		if d := c.inspect(root); d.Effect == policy.Deny {
+			return c.refuse(req, http.StatusBadRequest, d), nil
 		}
 	}
-	h.Set("Accept-Encoding", encoding)
-	h.Del("Sec-Websocket-Extensions")
-}
-
-// decompressor returns nil for an encoding that it does not know.
-func decompressor(encoding string) func(io.Reader) (io.Reader, error) {
-	switch encoding {
-	case "":
-		return func(r io.Reader) (io.Reader, error) { return r, nil }
-	case "gzip", "x-gzip":
-		return func(r io.Reader) (io.Reader, error) { return gzip.NewReader(r) }
-	case "deflate":
-		return func(r io.Reader) (io.Reader, error) { return zlib.NewReader(r) }
-	case "zstd": // with a concurrency of 1 it starts no goroutine, and needs no Close
-		return func(r io.Reader) (io.Reader, error) {
-			return zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxBody))
+	c.meter.requested = modelName(cmp.Or(root.get("model").text(), c.meter.requested))
+	plain := root.edited()
+	if plain {
+		body = root.render()
+	}
+	if c.format == openAIChat {
+		if asking, changed := askForUsage(body, root); changed {
+			reply, err := next.RoundTrip(withBody(req, asking, true))
+			if err != nil || reply.StatusCode != http.StatusBadRequest && reply.StatusCode != http.StatusUnprocessableEntity {
+				c.hideUsage = true
+				return reply, err
+			}
+			_ = reply.Body.Close() // not every server with this format knows the option
 		}
 	}
-	return nil
+	return next.RoundTrip(withBody(req, body, plain))
+}
+
+type readCloser struct {
+	io.Reader
+	io.Closer
 }
 
 // readAll reads one byte more than maxBody at most.
@@ -72,15 +90,11 @@ func decode(body []byte, encoding string) (root value, err error) {
 		return root, errTooLarge
 	}
 	if encoding != "" {
-		open := decompressor(encoding)
-		if open == nil {
+		plain := httpbody.Decode(bytes.NewReader(body), encoding)
+		if plain == nil {
 			return root, errors.New("its encoding is not gzip, deflate or zstd")
 		}
-		plain, err := open(bytes.NewReader(body))
-		if err == nil {
-			body, err = readAll(plain, int64(len(body)))
-		}
-		if err != nil {
+		if body, err = readAll(plain, int64(len(body))); err != nil {
 			return root, errors.New("it cannot be decompressed")
 		}
 		return decode(body, "")

@@ -27,6 +27,10 @@ var streams = []struct {
 	{"responses tool", `{"type":"response.function_call_arguments.delta","output_index":#,"delta":$}`, "delta", `{"type":"response.output_item.done","output_index":#}`, true},
 	{"responses custom tool", `{"type":"response.custom_tool_call_input.delta","output_index":#,"delta":$}`, "delta", `{"type":"response.output_item.done","output_index":#}`, false},
 	{"gemini", `{"candidates":[{"index":#,"content":{"parts":[{"text":$}]}}]}`, "text", `{"candidates":[{"index":#,"finishReason":"STOP"}]}`, false},
+	{"gemini partial arguments", `{"candidates":[{"index":#,"content":{"parts":[{"functionCall":{"partialArgs":[{"jsonPath":"a","stringValue":$,"willContinue":true}]}}]}}]}`,
+		"stringValue", `{"candidates":[{"index":#,"content":{"parts":[{"functionCall":{"partialArgs":[{"jsonPath":"a"}]}}]}}]}`, false},
+	{"gemini interaction text", `{"event_type":"step.delta","index":#,"delta":{"type":"text","text":$}}`, "text", `{"event_type":"step.stop","index":#}`, false},
+	{"gemini interaction tool", `{"event_type":"step.delta","index":#,"delta":{"type":"arguments_delta","arguments":$}}`, "arguments", `{"event_type":"step.stop","index":#}`, true},
 	{"gemini code assist", `{"response":{"candidates":[{"index":#,"content":{"parts":[{"text":$}]}}]}}`, "text", `{"response":{"candidates":[{"index":#,"finishReason":"STOP"}]}}`, false},
 }
 

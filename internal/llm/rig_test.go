@@ -27,10 +27,11 @@ const (
 
 	tokenizing = `dlp: {mode: tokenize, patterns: [{name: quoted, regex: "(?s)<<.*?>>"}]}`
 
-	messages    = "/v1/messages"
-	completions = "/v1/chat/completions"
-	responses   = "/v1/responses"
-	generate    = "/v1beta/models/gem:streamGenerateContent"
+	messages     = "/v1/messages"
+	completions  = "/v1/chat/completions"
+	responses    = "/v1/responses"
+	interactions = "/v1beta/interactions"
+	generate     = "/v1beta/models/gem:streamGenerateContent"
 )
 
 var tokenRegex = regexp.MustCompile(`BELAY_[A-Z_]+_[0-9a-f]{16}`)

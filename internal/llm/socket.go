@@ -7,6 +7,8 @@ import (
 	"io"
 	"net/http"
 	"sync"
+
+	"github.com/belay-sandbox/belay/internal/httpbody"
 )
 
 // The opcodes and header bits of RFC 6455.
@@ -16,7 +18,6 @@ const (
 	opClose        = 8 // the first of the control frames
 	opMask         = 0x0f
 	finalBit       = 0x80
-	maskedBit      = 0x80
 )
 
 // upgrade serves a request for a WebSocket, whose messages are counted but not edited.
@@ -40,45 +41,13 @@ func (c *call) upgrade(req *http.Request, next http.RoundTripper) (*http.Respons
 	return reply, nil
 }
 
-// A frameWalker follows the frames in one direction of a WebSocket, however the bytes are cut.
-type frameWalker struct {
-	header []byte // so far, of the next frame
-	first  byte   // of the current frame's header
-	left   uint64 // of its payload
-}
-
-func (w *frameWalker) between() bool { return w.left == 0 && len(w.header) == 0 }
-
-// next takes a byte of a header or a piece of a payload from the start of b.
-func (w *frameWalker) next(b []byte) (payload, rest []byte) {
-	if w.left > 0 {
-		n := min(w.left, uint64(len(b)))
-		w.left -= n
-		return b[:n], b[n:]
-	}
-	w.header = append(w.header, b[0])
-	if h := w.header; len(h) >= 2 {
-		length, extra := uint64(h[1]&^maskedBit), 0
-		if length >= 126 {
-			length, extra = 0, 2+6*int(length-126)
-		}
-		if len(h) == 2+extra+4*int(h[1]/maskedBit) {
-			for _, c := range h[2 : 2+extra] {
-				length = length<<8 | uint64(c)
-			}
-			w.header, w.first, w.left = h[:0], h[0], length
-		}
-	}
-	return nil, b[1:]
-}
-
 // A socket is the server's end of a WebSocket.
 type socket struct {
 	*call
 	req      *http.Request
 	conn     io.ReadWriteCloser
 	mu       sync.Mutex // for what follows, and the meter
-	up, down frameWalker
+	up, down httpbody.Frames
 	message  []byte
 	farewell *bytes.Reader // what the client reads after a refusal
 }
@@ -89,13 +58,13 @@ func (s *socket) Read(p []byte) (int, error) {
 	defer s.mu.Unlock()
 	for rest := p[:n]; len(rest) > 0; {
 		var payload []byte
-		if payload, rest = s.down.next(rest); s.down.first&opMask >= opClose {
+		if payload, rest = s.down.Next(rest); s.down.First&opMask >= opClose {
 			continue
 		}
 		if len(s.message) <= maxFrame {
 			s.message = append(s.message, payload...)
 		}
-		if s.down.between() && s.down.first&finalBit != 0 {
+		if s.down.Between() && s.down.First&finalBit != 0 {
 			event, _ := parse(s.message)
 			s.message = nil
 			if s.meter.observe(event, deltasOf(event)); s.meter.final {
@@ -104,7 +73,7 @@ func (s *socket) Read(p []byte) (int, error) {
 		}
 	}
 	switch {
-	case s.farewell == nil || !s.down.between():
+	case s.farewell == nil || !s.down.Between():
 		return n, err
 	case n > 0:
 		return n, nil
@@ -116,7 +85,7 @@ func (s *socket) Read(p []byte) (int, error) {
 func (s *socket) Write(p []byte) (int, error) {
 	s.mu.Lock()
 	for rest := p; len(rest) > 0 && s.farewell == nil; {
-		if op := rest[0] & opMask; s.up.between() && op != opContinuation && op < opClose && s.spent() {
+		if op := rest[0] & opMask; s.up.Between() && op != opContinuation && op < opClose && s.spent() {
 			event := `{"type":"error","status":400,` + openAI.errorJSON(0, s.deny(s.req, s.overBudget()))[1:]
 			frames := binary.BigEndian.AppendUint16([]byte{finalBit | opText, 126}, uint16(len(event)))
 			const policyViolation = 1008
@@ -125,7 +94,7 @@ func (s *socket) Write(p []byte) (int, error) {
 			break
 		}
 		var payload []byte
-		payload, rest = s.up.next(rest)
+		payload, rest = s.up.Next(rest)
 		s.meter.sent += int64(len(payload))
 	}
 	refused := s.farewell != nil

@@ -21,7 +21,7 @@ func wsFrame(first byte, masked bool, payload string) string {
 		header = binary.BigEndian.AppendUint16([]byte{first, 126}, uint16(len(payload)))
 	}
 	if masked {
-		header[1] |= maskedBit
+		header[1] |= 0x80
 		header = append(header, 0, 0, 0, 0)
 	}
 	return string(header) + payload
