@@ -67,6 +67,8 @@ func keyDanger(key string) string {
 		return "reaches a service on your own machine"
 	case "network.upstream_proxy", "network.ca_file", "network.dns.servers", "network.dns.hosts":
 		return "can redirect allowed traffic, and the credentials in it"
+	case "network.dns.left_to_proxy":
+		return "lets allowed names reach private addresses through your upstream proxy"
 	case "syscalls.allow", "syscalls.nested_sandboxes":
 		return "opens more of the kernel to attack"
 	}

@@ -147,8 +147,9 @@ type HostRule struct {
 
 // DNS overrides the host's resolver and hosts file.
 type DNS struct {
-	Servers []netip.AddrPort      `key:"servers" doc:"Resolvers to ask. Default: the host's."`
-	Hosts   map[string]netip.Addr `key:"hosts" check:"hostname" doc:"Names with a fixed address. They must still be allowed."`
+	Servers     []netip.AddrPort      `key:"servers" doc:"Resolvers to ask. Default: the host's."`
+	Hosts       map[string]netip.Addr `key:"hosts" check:"hostname" doc:"Names with a fixed address. They must still be allowed."`
+	LeftToProxy bool                  `key:"left_to_proxy" trust:"lower" doc:"Leave names to the upstream proxy without looking them up, so that their addresses are not checked."`
 }
 
 // Commands is the commands section.
