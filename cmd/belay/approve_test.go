@@ -409,7 +409,7 @@ func TestNothingInsideCanAnswer(t *testing.T) {
 	testenv.Must(t, err)
 	findSockets := "ls " + text.Quote(stateDir) + "/running/*.sock"
 	mustRun(t, dir, "sh", "-c", findSockets)
-	s.start("./belay approve " + id).gives("1 .*is not waiting")
+	s.start("env -u BELAY_SESSION ./belay approve " + id).gives("1 .*is not waiting")
 	s.start(findSockets).gives("2 .*No such file")
 	mustRun(t, dir, "curl", "-fsS", address+"state")
 	for _, host := range []string{"localhost", "a.test"} {

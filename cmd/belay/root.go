@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"os"
@@ -75,9 +76,11 @@ func rootCommand() *cobra.Command {
 		Example: `  belay run -- claude    # work in this repository, sandboxed
   belay log              # see what it did
   belay undo             # take it back`,
-		SilenceErrors:     true,
-		SilenceUsage:      true,
-		PersistentPreRunE: refuseEmptyFlags,
+		SilenceErrors: true,
+		SilenceUsage:  true,
+		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
+			return cmp.Or(refuseInside(cmd), refuseEmptyFlags(cmd))
+		},
 	}
 	root.PersistentFlags().StringVarP(&g.dir, "workspace", "C", "",
 		"use `DIR` as the workspace (default: the nearest folder upward with belay.yaml or .git)")
@@ -108,8 +111,23 @@ func addCompletion(root *cobra.Command) {
 	}
 }
 
+// refuseInside is no guard. In a sandbox these commands would use the private home's state, and so report an empty
+// trash or an allowed host.
+func refuseInside(cmd *cobra.Command) error {
+	for cmd.HasParent() && cmd.Parent().HasParent() {
+		cmd = cmd.Parent()
+	}
+	switch cmd.Name() {
+	case "allow", "approve", "reject", "trust", "log", "diff", "undo", "trash", "watch", "ps", "stop", "home":
+		if os.Getenv("BELAY_SESSION") != "" {
+			return hint.Errorf("the user can run it outside, in another terminal", "`%s` does not work inside a sandbox", cmd.CommandPath())
+		}
+	}
+	return nil
+}
+
 // refuseEmptyFlags keeps an unset variable, as in --policy "$FILE", from choosing the default.
-func refuseEmptyFlags(cmd *cobra.Command, _ []string) (err error) {
+func refuseEmptyFlags(cmd *cobra.Command) (err error) {
 	cmd.Flags().Visit(func(f *pflag.Flag) {
 		if value := f.Value.String(); value == "" || value == "[]" {
 			err = cmd.FlagErrorFunc()(cmd, fmt.Errorf("--%s has an empty value", f.Name))
