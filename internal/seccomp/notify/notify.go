@@ -104,7 +104,7 @@ func (l *Listener) Receive() (*Call, bool) {
 	for {
 		// Once a goroutine has not yielded for 10 ms, the runtime's monitor takes its processor away at every poll,
 		// and wakes some ten thousand times a second to do so.
-		if time.Since(l.yielded) > 4*time.Millisecond {
+		if time.Since(l.yielded) > 7*time.Millisecond {
 			l.yielded = time.Now()
 			runtime.Gosched()
 		}
