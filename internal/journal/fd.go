@@ -111,11 +111,11 @@ func copyData(dst, src int, off, length int64) error {
 func list(dir string) ([]string, error) {
 	f, err := os.Open(dir)
 	if err != nil {
-		return nil, shortage(err)
+		return nil, Shortage(err)
 	}
 	defer f.Close()
 	all, err := f.Readdirnames(-1)
-	return all, shortage(err)
+	return all, Shortage(err)
 }
 
 // names is list, for where missing some does no harm.
@@ -124,10 +124,30 @@ func names(dir string) []string {
 	return all
 }
 
-// shortage passes on only an error that says nothing of the file, and so must not be taken for its absence.
-func shortage(err error) error {
+// Shortage passes on only an error that says nothing of the file, and so must not be taken for its absence.
+func Shortage(err error) error {
 	if errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) || errors.Is(err, unix.ENOMEM) {
 		return err
 	}
 	return nil
+}
+
+// Handle returns an O_PATH descriptor of the entry p beneath the folder root, and follows no symlink there.
+func Handle(root, p string) (int, error) {
+	top, err := unix.Open(root, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return -1, err
+	}
+	defer unix.Close(top)
+	return OpenBeneath(top, p, unix.O_PATH|unix.O_NOFOLLOW)
+}
+
+// StatBeneath is Stat of a Handle.
+func StatBeneath(root, p string) (State, error) {
+	fd, err := Handle(root, p)
+	if err != nil {
+		return State{}, err
+	}
+	defer unix.Close(fd)
+	return Stat(fd, "")
 }

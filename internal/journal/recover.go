@@ -78,7 +78,7 @@ func (s store) recover() error {
 			}
 		}
 		_ = marker.Close() // also fit for nil
-		short = cmp.Or(short, shortage(err))
+		short = cmp.Or(short, Shortage(err))
 	}
 	return short
 }
@@ -103,7 +103,7 @@ func (s store) settleLog(name string, confirmed uint64) error {
 	if err := os.Truncate(s.logPath(name), first.offset); err != nil {
 		return err
 	}
-	if st, _ := statBeneath(l.Root, first.Path); first.Saved != Nothing && st.ID == first.State.ID {
+	if st, _ := StatBeneath(l.Root, first.Path); first.Saved != Nothing && st.ID == first.State.ID {
 		trashes, _ := s.trashes()
 		for _, trash := range trashes {
 			_ = os.Remove(path.Join(trash, name, first.copyName()))
@@ -118,28 +118,14 @@ func wasMade(root string, rec *Record) (bool, error) {
 	case Replace:
 		return false, nil // its rename was never written
 	case Remove, Rename, Swap:
-		st, err := statBeneath(root, rec.Path)
-		return err != nil || st.ID != rec.State.ID, shortage(err)
+		st, err := StatBeneath(root, rec.Path)
+		return err != nil || st.ID != rec.State.ID, Shortage(err)
 	case Create, Link, Restore:
-		st, err := statBeneath(root, rec.Path)
+		st, err := StatBeneath(root, rec.Path)
 		// A Create has a state if the file arrives by a rename from an excluded name.
-		return !errors.Is(err, unix.ENOENT) && (rec.State.Mode == 0 || rec.Op == Restore || st.ID == rec.State.ID), shortage(err)
+		return !errors.Is(err, unix.ENOENT) && (rec.State.Mode == 0 || rec.Op == Restore || st.ID == rec.State.ID), Shortage(err)
 	}
 	return true, nil
-}
-
-func statBeneath(root, p string) (State, error) {
-	top, err := unix.Open(root, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return State{}, err
-	}
-	defer unix.Close(top)
-	fd, err := OpenBeneath(top, p, unix.O_PATH|unix.O_NOFOLLOW)
-	if err != nil {
-		return State{}, err
-	}
-	defer unix.Close(fd)
-	return Stat(fd, "")
 }
 
 // A line is a record, and where in its log it starts.
@@ -152,7 +138,7 @@ type line struct {
 func (s store) tail(l *Log) (lines []line, err error) {
 	f, err := os.Open(s.logPath(l.name))
 	if err != nil {
-		return nil, shortage(err)
+		return nil, Shortage(err)
 	}
 	defer f.Close()
 	from := func(offset, length int64) string {

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/belay-sandbox/belay/internal/journal"
 	"github.com/belay-sandbox/belay/internal/state"
 	"github.com/belay-sandbox/belay/internal/testenv"
 )
@@ -83,6 +84,8 @@ func beVictim(t *testing.T) {
 		work = func() { m.liveSession(fmt.Sprintf("s%x", n)) }
 	case "restore":
 		work = func() { _ = m.restore("d", m.abs("d"), false) }
+	case "force":
+		work = func() { _, _ = m.undo(Selection{}, true) }
 	case "undo-d":
 		work = func() { _, _ = m.undo(Selection{}, false, "d") }
 	default:
@@ -184,4 +187,27 @@ func TestFinishingForcesNothing(t *testing.T) {
 		t.Error(line)
 	}
 	m.world.expect(before, "after Finish")
+}
+
+func TestFinishingForcesWhatWasAgreedToAndNoMore(t *testing.T) {
+	for _, editedAfterKill := range []bool{false, true} {
+		m := &monkey{world: newWorld(t, map[string]string{"a": "old", "b": "old", "c": "old"})}
+		m.must(errors.Join(m.write("a", "agent"), m.write("b", "agent"), m.write("c", "agent"), m.journal.Close()))
+		testenv.Write(t, m.root, map[string]string{"a": "the user's", "b": "the user's", "c": "the user's"})
+		m.killWhen(func(int) bool { return m.read("b") == "" }, "force", 0)
+		want := "old"
+		if editedAfterKill {
+			want = "the user's latest"
+			testenv.Eventually(t, "the change time moves on", func() bool {
+				testenv.Write(t, m.root, map[string]string{"c": want})
+				c, _ := journal.Stat(unix.AT_FDCWD, m.abs("c"))
+				request, _ := journal.Stat(unix.AT_FDCWD, requestFile(m.ws))
+				return c.Ctime > request.Mtime
+			})
+		}
+		if line, finished := Finish(m.ws); finished == editedAfterKill {
+			t.Error(line)
+		}
+		m.has("c", want)
+	}
 }

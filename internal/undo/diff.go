@@ -1,7 +1,6 @@
 package undo
 
 import (
-	"cmp"
 	"maps"
 	"slices"
 
@@ -43,33 +42,20 @@ func Diff(ws *state.Workspace, sel Selection, paths []string) (*Patch, error) {
 	}
 	for c := range candidates {
 		// With no selection, it is the session that a bare undo would take.
-		if sel == (Selection{}) && h.plan(ws, c, paths).Empty() {
-			continue
+		if sel == (Selection{}) {
+			if plan, err := h.plan(ws, c, paths); err == nil && plan.Empty() {
+				continue
+			}
 		}
 		p := &Patch{Title: c.title, Warnings: h.warnings(c)}
 		for _, t := range replay(h.Records, func(rec *journal.Record) role {
 			return role{selected: rec.Log.Root == ws.Root && c.steps[keyOf(rec)], asked: true}
 		}) {
 			p.compare(t, paths)
-			t.live.close()
 		}
 		return p, nil
 	}
 	return nil, hint.Errorf("`belay log` shows the steps", "%w that are not undone%s", ErrNothing, damageNote(h))
-}
-
-func (n *node) atEnd() spot {
-	if n.moved {
-		return n.left
-	}
-	return *cmp.Or(n.then, &n.at)
-}
-
-func (n *node) atStart() spot {
-	if n.moved {
-		return n.was
-	}
-	return n.atEnd()
 }
 
 // sides returns the files that the selection touched, by path, before and after.
@@ -84,7 +70,7 @@ func (t *tree) sides() (before, after map[string]*side) {
 	before, after = map[string]*side{}, map[string]*side{}
 	for _, n := range t.nodes {
 		f := n.file
-		old, current := &side{path: visiblePath(n, (*node).atStart), node: n}, &side{path: visiblePath(n, (*node).atEnd), node: n}
+		old, current := &side{path: visiblePath(n, atStart), node: n}, &side{path: visiblePath(n, atEnd), node: n}
 		if old.path == current.path && !n.moved && !f.written && !f.chmod || old.path+current.path == "" || f.kind == unix.S_IFDIR {
 			continue
 		}

@@ -147,3 +147,17 @@ func needsSpace(call, third int64) bool {
 	}
 	return false
 }
+
+func TestWantOfDescriptorsIsNotTakenForAbsence(t *testing.T) {
+	w := newWorld(t, nil)
+	w.must(w.write("made", "x"))
+	h, candidates, err := choices(w.ws, Selection{Last: true})
+	w.must(err)
+	var usual unix.Rlimit
+	w.must(unix.Getrlimit(unix.RLIMIT_NOFILE, &usual))
+	w.must(unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Max: usual.Max}))
+	plan, err := h.plan(w.ws, slices.Collect(candidates)[0], nil)
+	if w.must(unix.Setrlimit(unix.RLIMIT_NOFILE, &usual)); !errors.Is(err, unix.EMFILE) {
+		t.Errorf("got %+v, %v", plan, err)
+	}
+}

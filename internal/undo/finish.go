@@ -19,6 +19,7 @@ import (
 type request struct {
 	Step     uint64    `json:"step"`
 	Title    string    `json:"title"`
+	Force    bool      `json:"force,omitempty"`
 	Steps    []string  `json:"steps,omitempty"`
 	Paths    [][]byte  `json:"paths,omitempty"`
 	Restores []restore `json:"restores,omitempty"`
@@ -49,10 +50,12 @@ func (r *request) addTarget(t Target) {
 }
 
 // Finish completes an undo or a restore whose process was killed, and returns a line for the user if it
-// found one. It tries once and never forces: nobody has agreed to give up what was changed since.
+// found one. It tries once, and forces only what the killed command would have: nobody has agreed to give
+// up what was changed since.
 // As a rule it costs one system call.
 func Finish(ws *state.Workspace) (line string, finished bool) {
-	if _, err := os.Lstat(requestFile(ws)); err != nil {
+	info, err := os.Lstat(requestFile(ws))
+	if err != nil {
 		return "", false
 	}
 	unlock, err := journal.TryLock(ws)
@@ -69,11 +72,12 @@ func Finish(ws *state.Workspace) (line string, finished bool) {
 	if json.Unmarshal(data, &r) != nil {
 		return "an undo or restore was interrupted; run it again to finish it", false
 	}
-	what := fmt.Sprintf("step %d, the interrupted undo of %s", r.Step, r.Title)
+	op := "undo"
 	if r.Restores != nil {
-		what = fmt.Sprintf("step %d, the interrupted restore of %s", r.Step, r.Title)
+		op = "restore"
 	}
-	err = r.finish(ws)
+	what := fmt.Sprintf("step %d, the interrupted %s of %s", r.Step, op, r.Title)
+	err = r.finish(ws, info.ModTime().UnixNano())
 	if conflict, ok := errors.AsType[*ConflictError](err); ok {
 		err = fmt.Errorf("%s: %s", conflict.Conflicts[0].Path, conflict.Conflicts[0].Reason)
 	}
@@ -83,7 +87,17 @@ func Finish(ws *state.Workspace) (line string, finished bool) {
 	return text.Safe("finished " + what), true
 }
 
-func (r *request) finish(ws *state.Workspace) error {
+// plan makes an undo's plan anew.
+func (r *request) plan(ws *state.Workspace, h *history) (*Plan, error) {
+	var paths []string
+	for _, p := range r.Paths {
+		paths = append(paths, string(p))
+	}
+	return h.plan(ws, h.choose(r.Title, func(s *step) bool { return slices.Contains(r.Steps, s.key.String()) }), paths)
+}
+
+// finish does what is left of a request that was made at the time asked.
+func (r *request) finish(ws *state.Workspace, asked int64) error {
 	trash, err := OpenTrash(ws)
 	if err != nil {
 		return err
@@ -93,22 +107,21 @@ func (r *request) finish(ws *state.Workspace) error {
 	if killed != nil && killed.ended {
 		return nil
 	}
-	var result Result
-	if r.Restores != nil {
-		result, err = trash.restore(r.targets(h.Records), func(p *Plan) (Result, error) { return p.apply(false) })
-	} else {
-		c := h.choose(r.Title, func(s *step) bool { return slices.Contains(r.Steps, s.key.String()) })
-		for key := range c.steps {
-			if killed != nil && h.steps[key].last > killed.began {
-				return fmt.Errorf("step %s has changed more since", key)
-			}
+	for _, word := range r.Steps {
+		if s := h.steps[parseKey(word)]; s != nil && killed != nil && s.last > killed.began {
+			return fmt.Errorf("step %s has changed more since", word)
 		}
-		var paths []string
-		for _, p := range r.Paths {
-			paths = append(paths, string(p))
-		}
-		result, err = h.plan(ws, c, paths).apply(false)
 	}
+	var p *Plan
+	if r.Restores != nil {
+		p, err = trash.plan(r.targets(h.Records))
+	} else {
+		p, err = r.plan(ws, h)
+	}
+	if err != nil {
+		return err
+	}
+	result, err := p.apply(r.Force && !p.hasConflictAfter(asked, r.Step, h))
 	if err != nil || result.Step != 0 || killed == nil {
 		return err
 	}
@@ -120,6 +133,21 @@ func (r *request) finish(ws *state.Workspace) error {
 		return err
 	}
 	return recorder.Mark(r.Step, journal.Undone, nil)
+}
+
+// hasConflictAfter reports whether a conflict is over a file that anyone but step has changed after a time.
+func (p *Plan) hasConflictAfter(time int64, step uint64, h *history) bool {
+	handled := map[journal.ID]bool{}
+	for _, rec := range h.Records {
+		if rec.Step == step {
+			handled[rec.State.ID] = true
+		}
+	}
+	return slices.ContainsFunc(p.roots, func(r *rootPlan) bool {
+		return slices.ContainsFunc(r.items, func(it *item) bool {
+			return it.conflict != "" && it.now.Ctime > time && (it.edited || !handled[it.now.ID])
+		})
+	})
 }
 
 // targets returns what is left to restore. A file that has left the trash is back already.

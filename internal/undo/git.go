@@ -4,8 +4,9 @@ import (
 	"bytes"
 	"cmp"
 	"io"
-	"os"
+	"maps"
 	"path"
+	"slices"
 	"strings"
 
 	"github.com/belay-sandbox/belay/internal/gitdir"
@@ -117,7 +118,7 @@ func (r *rootPlan) objects(dir string, items []*item) *gitdir.Objects {
 		files["pack/"+name] = r.live.opener(root + "/pack/" + name)
 	}
 	for _, it := range items {
-		if it.to == dir && it.from != "" && it.moves || it.to == root && it.from != "" && it.moves {
+		if (it.to == dir || it.to == root) && it.from != "" && it.moves {
 			return gitdir.Unknown()
 		}
 		if rest, ok := strings.CutPrefix(it.to, root+"/"); ok && !it.dropped {
@@ -126,22 +127,18 @@ func (r *rootPlan) objects(dir string, items []*item) *gitdir.Objects {
 			}
 		}
 	}
-	var names []string
-	for name := range files {
-		names = append(names, name)
-	}
 	// A folder above the repository may be about to move, and then nothing can be told.
 	if s, _ := r.live.stat(root); s.Mode == 0 && len(files) == 0 {
 		return gitdir.Unknown()
 	}
-	return gitdir.NewObjects(names,
+	return gitdir.NewObjects(slices.Collect(maps.Keys(files)),
 		func(name string) bool {
 			s, _ := r.live.stat(root + "/" + name)
 			return files[name] != nil || s.Mode != 0
 		},
-		func(name string) (data []byte, err error) {
-			var f *os.File
-			if f, err = files[name](); err != nil {
+		func(name string) ([]byte, error) {
+			f, err := files[name]()
+			if err != nil {
 				return nil, err
 			}
 			defer f.Close()

@@ -1,6 +1,7 @@
 package undo
 
 import (
+	"cmp"
 	"path"
 	"slices"
 	"strings"
@@ -116,7 +117,7 @@ func isPossible(rec *journal.Record) bool {
 
 func newTree(root string) *tree {
 	t := &tree{
-		live: openLive(root), files: map[journal.ID]*file{}, opened: map[uint64]opening{},
+		live: &liveRoot{root: root}, files: map[journal.ID]*file{}, opened: map[uint64]opening{},
 		removed: map[uint64]*node{}, restored: map[uint64]bool{}, spans: map[uint64][]*journal.Record{},
 	}
 	t.top = t.newNode(spot{exists: true}, &file{kind: unix.S_IFDIR})
@@ -351,6 +352,38 @@ func pathOf(s spot, where func(*node) spot) string {
 
 func now(n *node) spot { return n.at }
 
+// atEnd returns where the selection left n.
+func atEnd(n *node) spot {
+	if n.moved {
+		return n.left
+	}
+	return *cmp.Or(n.then, &n.at)
+}
+
+func atStart(n *node) spot {
+	if n.moved {
+		return n.was
+	}
+	return atEnd(n)
+}
+
+// origin returns where the selection found n, or where it is if the selection made it or did not move it.
+func origin(n *node) spot {
+	if n.moved && n.was.exists {
+		return n.was
+	}
+	return n.at
+}
+
+// standIn returns where n is or, if a later step deleted it, where the selection left it. That is where
+// an undo of the later step has put its copy, wherever n itself had been moved to by then.
+func standIn(n *node) spot {
+	if n.at.exists {
+		return n.at
+	}
+	return atEnd(n)
+}
+
 // alive reports whether n exists now, as far as the journal knows.
 func (n *node) alive() bool {
 	for ; n != nil; n = n.at.parent {
@@ -401,13 +434,4 @@ func under(p string, paths map[string]bool) bool {
 		}
 	}
 	return p == "." && paths["."]
-}
-
-// standIn returns where n is or, if a later step deleted it, where the selection left it. That is where
-// an undo of the later step has put its copy, wherever n itself had been moved to by then.
-func (n *node) standIn() spot {
-	if n.at.exists {
-		return n.at
-	}
-	return n.atEnd()
 }

@@ -133,18 +133,19 @@ func summarise(loaded *journal.History) *history {
 			}
 		}
 	}
-	slices.SortFunc(h.latest, func(a, b *step) int { return int(b.last) - int(a.last) })
+	slices.SortFunc(h.latest, func(a, b *step) int { return cmp.Compare(b.last, a.last) })
 	return h
 }
 
 // A choice is a Selection resolved against the journal.
 type choice struct {
-	title string
-	steps map[stepKey]bool // true: asked for. false: an incomplete undo of those, taken along
+	title   string
+	session string           // if it is a whole one
+	steps   map[stepKey]bool // true: asked for. false: an incomplete undo of those, taken along
 }
 
 func (h *history) choose(title string, wanted func(*step) bool) choice {
-	c := choice{title, map[stepKey]bool{}}
+	c := choice{title: title, steps: map[stepKey]bool{}}
 	for _, s := range h.latest {
 		if wanted(s) {
 			c.steps[s.key] = true
@@ -154,7 +155,9 @@ func (h *history) choose(title string, wanted func(*step) bool) choice {
 }
 
 func (h *history) session(id string) choice {
-	return h.choose("session "+id, func(s *step) bool { return s.session == id })
+	c := h.choose("session "+id, func(s *step) bool { return s.session == id })
+	c.session = id
+	return c
 }
 
 // choices reads the journal, and returns it with the selection's candidates.

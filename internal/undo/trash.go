@@ -2,17 +2,12 @@ package undo
 
 import (
 	"errors"
-	"fmt"
 	"io"
-	"os"
+	"maps"
 	"path"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
-	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/belay-sandbox/belay/internal/gitdir"
 	"github.com/belay-sandbox/belay/internal/hint"
@@ -113,19 +108,11 @@ func OpenTrash(ws *state.Workspace) (*Trash, error) {
 		if rec.State.IsDir() && rec.Op == journal.Remove {
 			folders[rec.Path] = i
 			if len(earlier) > 0 && t.Entries[i].Record == rec {
-				forgetBeneath(earlier, rec.Path)
+				maps.DeleteFunc(earlier, func(p string, _ bool) bool { return isBeneath(p, rec.Path) })
 			}
 		}
 	}
 	return t, nil
-}
-
-func forgetBeneath(paths map[string]bool, dir string) {
-	for p := range paths {
-		if isBeneath(p, dir) {
-			delete(paths, p)
-		}
-	}
 }
 
 // parent is path.Dir for a clean path, at a fraction of the cost.
@@ -194,8 +181,7 @@ func (t *Trash) Find(arg, name string) ([]Entry, error) {
 
 // missing returns the newest deletion of each path at which nothing is now.
 func (t *Trash) missing(entries []Entry) []Entry {
-	live, seen := openLive(t.ws.Root), map[string]bool{}
-	defer live.close()
+	live, seen := liveRoot{root: t.ws.Root}, map[string]bool{}
 	return slices.DeleteFunc(slices.Clone(entries), func(e Entry) bool {
 		if !e.Deleted() || t.IsGitChurn(e) || e.Log.Root != t.ws.Root || under(e.Path, seen) {
 			return true
@@ -207,29 +193,24 @@ func (t *Trash) missing(entries []Entry) []Entry {
 }
 
 // content returns the version that rec saved.
-func (t *Trash) content(rec *journal.Record) (v *version, done func()) {
+func (t *Trash) content(rec *journal.Record) *version {
 	if rec.Saved == journal.Whole {
-		return &version{size: rec.State.Size, base: rec, lost: isCutShort(rec)}, func() {}
+		return &version{size: rec.State.Size, base: rec, lost: isCutShort(rec)}
 	}
 	tree := replay(t.history.Records, func(r *journal.Record) role { return role{selected: r == rec, asked: true} })[0]
 	tree.findLinks(nil)
-	for _, n := range tree.nodes {
-		if n.file.first == rec {
-			v = tree.versionAt(n.file, rec.Seq)
-		}
+	i := slices.IndexFunc(tree.nodes, func(n *node) bool { return n.file.first == rec })
+	if i < 0 {
+		return &version{lost: true}
 	}
+	f := tree.nodes[i].file
+	v := tree.versionAt(f, rec.Seq)
 	// The ranges fit only the file as the journal last saw it.
-	if last := t.lastSeen(rec); v != nil && v.base == nil && !v.lost {
-		if f, err := v.live(); err == nil {
-			s, _ := journal.Stat(int(f.Fd()), "")
-			v.lost = last != nil && !last.SameContent(&s)
-			_ = f.Close()
-		}
+	if last := t.lastSeen(rec); v.base == nil && last != nil {
+		s, _ := tree.live.stat(f.livePath())
+		v.lost = v.lost || !last.SameContent(&s)
 	}
-	if v == nil {
-		v = &version{lost: true}
-	}
-	return v, tree.live.close
+	return v
 }
 
 // lastSeen returns the state in which the journal last saw the file of rec, or nil if it is still being written.
@@ -245,159 +226,4 @@ func (t *Trash) lastSeen(rec *journal.Record) *journal.State {
 }
 
 // WriteContent writes the content of an entry that is a regular file.
-func (t *Trash) WriteContent(w io.Writer, e Entry) error {
-	v, done := t.content(e.Record)
-	defer done()
-	return v.writeTo(w)
-}
-
-// A Target is an entry and the absolute path at which to restore it.
-type Target struct {
-	Entry
-	To string
-}
-
-// Restore brings entries back. Within their root that is a step, which first puts
-// what is in the way in the trash if force is set. Anywhere else they are copied.
-func (t *Trash) Restore(targets []Target, force bool) (Result, error) {
-	return t.restore(targets, func(p *Plan) (Result, error) { return p.Apply(force) })
-}
-
-func (t *Trash) restore(targets []Target, apply func(*Plan) (Result, error)) (Result, error) {
-	p := &Plan{ws: t.ws, basis: t.history, op: "trash restore", targets: []string{partly}}
-	roots := map[string]*rootPlan{}
-	var outside []*rootPlan
-	// A folder's own record has the time at which it was emptied.
-	type inStep struct {
-		id   journal.ID
-		step stepKey
-	}
-	times := map[inStep]int64{}
-	for _, rec := range slices.Backward(t.history.Records) {
-		if rec.Op == journal.Touch {
-			times[inStep{rec.State.ID, keyOf(rec)}] = rec.State.Mtime
-		}
-	}
-	for _, target := range targets {
-		root := target.Log.Root
-		top, inside := strings.CutPrefix(target.To, root+"/")
-		r := roots[root]
-		if !inside || !t.ws.Present() {
-			r = &rootPlan{live: &liveRoot{root: filepath.Dir(target.To)}}
-			top, outside = filepath.Base(target.To), append(outside, r)
-		} else if p.request.addTarget(target); r == nil {
-			r = &rootPlan{live: openLive(root), trashPath: t.history.TrashPath(t.ws, root)}
-			roots[root] = r
-			defer r.live.close()
-		}
-		for _, rec := range append([]*journal.Record{target.Record}, target.Members...) {
-			it := &item{to: top + rec.Path[len(target.Path):], want: new(rec.State), source: rec}
-			if mtime, ok := times[inStep{rec.State.ID, keyOf(rec)}]; ok && rec.State.IsDir() {
-				it.want.Mtime = mtime
-			}
-			if rec.State.IsRegular() {
-				var done func()
-				it.content, done = t.content(rec)
-				defer done()
-				if it.linked = rec.State.Links > 1; it.content.lost && rec.Saved == journal.Whole {
-					return Result{}, hint.Errorf("what is left of it is in "+text.Safe(rec.Copy()), "%s: its copy in the trash is incomplete", text.Safe(rec.Path))
-				} else if it.content.lost {
-					return Result{}, fmt.Errorf("%s: only its overwritten parts were saved, and the rest has changed since", text.Safe(rec.Path))
-				}
-			}
-			r.items = append(r.items, it)
-		}
-	}
-	for _, r := range outside {
-		r.shareInodes()
-		if err := r.copyOut(); err != nil {
-			return Result{}, err
-		}
-	}
-	for _, r := range roots {
-		r.shareInodes()
-		r.makeWay()
-		for _, it := range r.items {
-			if it.evicts {
-				it.conflict = "exists"
-			}
-		}
-		r.revertLarge()
-		p.add(r)
-	}
-	if len(p.roots) == 0 {
-		return Result{}, nil
-	}
-	if p.Title = text.Safe(t.Name(targets[0].Record)); len(targets) > 1 {
-		p.Title += fmt.Sprintf(" and %d more", len(targets)-1)
-	}
-	// Nobody was asked in between, and nothing is ever put over an existing name.
-	p.again = func() (*Plan, error) { return p, nil }
-	p.made = time.Now()
-	return apply(p)
-}
-
-// shareInodes marks the names of one inode. The last to be deleted had only one link by then.
-func (r *rootPlan) shareInodes() {
-	shared := map[journal.ID]bool{}
-	for _, it := range r.items {
-		if it.linked {
-			shared[it.want.ID] = true
-		}
-	}
-	for _, it := range r.items {
-		it.linked = shared[it.want.ID]
-	}
-}
-
-// revertLarge writes a version that is made of ranges over the file that it needs, instead of evicting that.
-func (r *rootPlan) revertLarge() {
-	r.pairs(func(evict, restore *item) {
-		if restore.content != nil && restore.content.base == nil && !restore.dropped {
-			restore.from, restore.now, evict.dropped = evict.from, evict.now, true
-		}
-	})
-}
-
-// copyOut restores outside any root, where there is no journal, and so never over anything.
-func (r *rootPlan) copyOut() error {
-	if err := os.MkdirAll(r.live.root, 0o777); err != nil {
-		return err
-	}
-	r.live = openLive(r.live.root)
-	defer r.live.close()
-	items := r.ordered((*item).arrives, to)
-	if s, _ := r.live.stat(items[0].to); s.Mode != 0 {
-		return hint.Errorf("outside the workspace there is no trash to keep it in: choose a new name with --to", "%s exists", text.Safe(path.Join(r.live.root, items[0].to)))
-	}
-	inodes := map[journal.ID]string{}
-	for _, it := range items {
-		dir, err := r.live.handle(path.Dir(it.to))
-		if err == nil {
-			switch at := (journal.At{Dir: dir, Name: path.Base(it.to)}); {
-			case it.want.IsDir():
-				err = unix.Mkdirat(dir, at.Name, 0o700)
-			case it.linked && inodes[it.want.ID] != "":
-				err = unix.Linkat(int(r.live.top.Fd()), inodes[it.want.ID], dir, at.Name, 0)
-			case it.want.IsRegular():
-				inodes[it.want.ID], err = it.to, createCopy(at, it.content, it.want)
-			default:
-				err = makeSpecial(at, it.want)
-			}
-			_ = unix.Close(dir)
-		}
-		if err != nil {
-			return fmt.Errorf("%s: %w", text.Safe(path.Join(r.live.root, it.to)), err)
-		}
-	}
-	for _, it := range slices.Backward(items) {
-		fd, err := r.live.handle(it.to)
-		if err == nil {
-			err = errors.Join(setAttributes(fd, it.want), unix.Close(fd))
-		}
-		if err != nil {
-			return fmt.Errorf("%s: %w", text.Safe(path.Join(r.live.root, it.to)), err)
-		}
-	}
-	return nil
-}
+func (t *Trash) WriteContent(w io.Writer, e Entry) error { return t.content(e.Record).writeTo(w) }
