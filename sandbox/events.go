@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/belay-sandbox/belay/internal/audit"
@@ -33,6 +34,11 @@ func (s *Sandbox) notice(line string) {
 // announce tells the user what of the policy they did not write, or may have got wrong.
 func (s *Sandbox) announce(p *policy.Policy) {
 	if picked := p.Picked(); len(picked) > 0 {
+		for _, asked := range s.config.Policy.Presets {
+			if !slices.Contains(picked, asked) {
+				picked = append(slices.Clip(picked), asked)
+			}
+		}
 		s.notice("using presets: " + strings.Join(picked, ", "))
 	}
 	if outer := s.outerPolicy(); outer != "" {

@@ -155,6 +155,14 @@ func mentionEarlier(ws *state.Workspace) {
 	}
 }
 
+// workspaceLine is a workspace with a trash, in JSON.
+type workspaceLine struct {
+	ID      string `json:"id"`
+	Path    string `json:"path"`
+	Present bool   `json:"present"`
+	Size    int64  `json:"size"`
+}
+
 func (o *trashOptions) listWorkspaces() error {
 	all, err := state.All()
 	if err != nil {
@@ -165,14 +173,14 @@ func (o *trashOptions) listWorkspaces() error {
 		if !journal.Exists(ws) {
 			continue
 		}
-		id, size, note := filepath.Base(ws.Dir), journal.Usage(ws), ""
-		if !ws.Present() {
+		l, note := workspaceLine{filepath.Base(ws.Dir), ws.Root, ws.Present(), journal.Usage(ws)}, ""
+		if !l.Present {
 			note = "  (moved or deleted)"
 		}
 		if o.json {
-			printJSONLine(out, map[string]any{"id": id, "path": ws.Root, "size": size, "present": note == ""})
+			printJSONLine(out, l)
 		} else {
-			fmt.Fprintf(out, "%s  %10s  %s%s\n", id, text.Bytes(size), text.Safe(ws.Root), note)
+			fmt.Fprintf(out, "%s  %10s  %s%s\n", l.ID, text.Bytes(l.Size), text.Safe(l.Path), note)
 		}
 	}
 	return out.Flush()

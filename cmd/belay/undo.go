@@ -191,7 +191,7 @@ func (o *undoOptions) run() error {
 		fmt.Fprintf(os.Stderr, "belay: would undo %s: %s\n", plan.Title, plan.Summary())
 		return nil
 	case !o.yes:
-		if err := confirmed(fmt.Sprintf("Undo %s (%s)?", plan.Title, plan.Summary())); err != nil {
+		if err := confirmed(o.question(plan)); err != nil {
 			return err
 		}
 	}
@@ -201,6 +201,17 @@ func (o *undoOptions) run() error {
 		fmt.Fprintf(os.Stderr, "belay: undid %s (%s); `belay undo %d` takes that back\n", plan.Title, plan.Summary(), result.Step)
 	}
 	return err
+}
+
+// question names a session's command, since its ID means nothing to a person.
+func (o *undoOptions) question(plan *undo.Plan) string {
+	title := plan.Title
+	if plan.Session != "" && isTerminal(os.Stdin) {
+		if command := audit.CommandOf(o.ws, plan.Session); command != "" {
+			title += ", `" + command + "`"
+		}
+	}
+	return fmt.Sprintf("Undo %s (%s)?", title, plan.Summary())
 }
 
 func (o *undoOptions) show(plan *undo.Plan) error {

@@ -2,6 +2,7 @@ package audit
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
@@ -32,6 +33,23 @@ func (e *Event) What() string {
 		what += " to " + e.To
 	}
 	return text.Safe(strings.TrimSpace(what))
+}
+
+// Label sorts an event for a list of them.
+func (e *Event) Label() string {
+	switch {
+	case e.Kind == Approval:
+		return LabelAsked
+	case e.Decision == Deny:
+		return LabelDenied
+	case e.Kind == Exec && e.Op == OpEnd:
+		return "ended"
+	case e.Kind == Exec && e.Op == OpRun:
+		return "ran"
+	case e.Kind == Exec:
+		return "started"
+	}
+	return text.Safe(string(e.Kind))
 }
 
 // Describe is What, with how it went.
@@ -94,13 +112,17 @@ func (t *Tally) Rows(few int) []Row {
 	if t.reads > 0 {
 		rows = append(rows, Row{"read", count(t.reads, "time")})
 	}
-	hosts := sortedKeys(t.hosts)
+	hosts := slices.Sorted(maps.Keys(t.hosts))
 	rows = some(rows, "reached", len(hosts), few, func(i int) string {
 		return text.Safe(hosts[i]) + " (" + t.hosts[hosts[i]].String() + ")"
 	})
 	rows = t.modelRows(rows, few)
 	for _, e := range t.notes[:min(few, len(t.notes))] {
-		rows = append(rows, noteRow(&e))
+		label := "note"
+		if e.Kind == Approval {
+			label = LabelAsked
+		}
+		rows = append(rows, Row{label, e.Describe()})
 	}
 	if more := len(t.notes) - few; more > 0 {
 		rows = append(rows, Row{"note", "and " + number(more) + " more"})
@@ -108,15 +130,8 @@ func (t *Tally) Rows(few int) []Row {
 	return t.deniedRows(rows, few)
 }
 
-func noteRow(e *Event) Row {
-	if e.Kind == Approval {
-		return Row{LabelAsked, e.Describe()}
-	}
-	return Row{"note", e.Describe()}
-}
-
 func (t *Tally) modelRows(rows []Row, few int) []Row {
-	models := sortedKeys(t.models)
+	models := slices.Sorted(maps.Keys(t.models))
 	return some(rows, "model", len(models), few, func(i int) string {
 		return text.Safe(models[i]) + ": " + t.models[models[i]].String()
 	})
@@ -155,8 +170,9 @@ func (t traffic) String() string {
 func (t *Tally) summary(session string, undo bool) string {
 	const few = 5
 	var rows []Row
-	if t.ChangedFiles() {
-		rows = append(rows, Row{"files", t.fileCounts()})
+	headline, detail := t.describeFiles()
+	if detail != "" {
+		rows = append(rows, Row{"files", detail})
 	}
 	if len(t.hosts) > 0 {
 		var all traffic
@@ -186,34 +202,32 @@ func (t *Tally) summary(session string, undo bool) string {
 	}
 
 	var b strings.Builder
-	fmt.Fprintf(&b, "belay: session %s: %s, %s\n", session, t.filesChanged(), count(t.Denials, "denial"))
+	fmt.Fprintf(&b, "belay: session %s: %s, %s\n", session, headline, count(t.Denials, "denial"))
 	for _, row := range rows {
 		fmt.Fprintf(&b, "  %-8s %s\n", row.Label, shorten(row.Text, 300))
 	}
 	return b.String()
 }
 
-func (t *Tally) filesChanged() string {
-	switch {
-	case t.moreFiles:
-		return "over " + count(t.fileCount(), "file") + " changed"
-	case t.fileCount() == 0 && t.git:
-		return "only git's own files changed"
-	}
-	return count(t.fileCount(), "file") + " changed"
-}
-
-func (t *Tally) fileCounts() string {
-	var counts []string
+// describeFiles counts the changed files, in all and by what became of them.
+func (t *Tally) describeFiles() (headline, detail string) {
+	var parts []string
+	counts, total := t.fileCounts(), 0
 	for _, change := range []fate{created, changed, deleted} {
-		if n := t.changes[change]; n > 0 {
-			counts = append(counts, number(n)+" "+change.String())
+		if n := counts[change]; n > 0 {
+			parts, total = append(parts, number(n)+" "+change.String()), total+n
 		}
 	}
 	if t.git {
-		counts = append(counts, "changes in .git")
+		parts = append(parts, "changes in .git")
 	}
-	return strings.Join(counts, ", ")
+	switch headline = count(total, "file") + " changed"; {
+	case t.moreFiles:
+		headline = "over " + headline
+	case total == 0 && t.git:
+		headline = "only git's own files changed"
+	}
+	return headline, strings.Join(parts, ", ")
 }
 
 // usage says what a session consumed, given its last event.

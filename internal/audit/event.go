@@ -46,7 +46,6 @@ const (
 	OpDelete = "delete"
 	OpRename = "rename"
 	OpLink   = "link"
-	OpUndo   = "undo" // file: a step of its own; the target says what was undone
 
 	OpRequest = "request" // net: one HTTP request within a connection
 	OpProbe   = "probe"   // syscall: one that programs try at start and do without
@@ -106,6 +105,4 @@ func (e *Event) Refusal() bool {
 }
 
 // Titles reports whether the event names the command of a step.
-func (e *Event) Titles() bool {
-	return e.Kind == Exec && (e.Op == OpStep || e.Op == OpAgent) || e.Kind == File && e.Op == OpUndo
-}
+func (e *Event) Titles() bool { return e.Kind == Exec && (e.Op == OpStep || e.Op == OpAgent) }

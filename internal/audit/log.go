@@ -1,9 +1,8 @@
 package audit
 
 import (
+	"cmp"
 	"fmt"
-	"os"
-	"path/filepath"
 	"sync"
 	"time"
 
@@ -45,21 +44,17 @@ type Log struct {
 // also appended to that file, which belay never shortens.
 func Open(ws *state.Workspace, session, path string) (*Log, error) {
 	l := &Log{session: session}
+	var err error
 	if path != "" {
-		err := os.MkdirAll(filepath.Dir(path), 0o700)
-		if err == nil {
-			l.copy, err = openAppender(path)
-		}
-		if err != nil {
+		if l.copy, err = openAppender(path); err != nil {
 			return nil, hint.Errorf("set audit.path to a file that you can write", "cannot open the audit log: %w", err)
 		}
 	}
-	var err error
 	if l.store, err = openStore(ws, session); err != nil {
 		_ = l.copy.close()
 		return nil, fmt.Errorf("cannot start the audit log: %w", err)
 	}
-	l.timer = time.AfterFunc(time.Hour, l.Flush)
+	l.timer = time.AfterFunc(time.Hour, l.flush)
 	l.timer.Stop()
 	return l, nil
 }
@@ -101,7 +96,7 @@ func (l *Log) Record(e Event) {
 	full := len(l.queue) >= maxQueued
 	l.mu.Unlock()
 	if full {
-		l.Flush()
+		l.flush()
 	}
 }
 
@@ -119,8 +114,8 @@ func (l *Log) schedule() {
 	}
 }
 
-// Flush writes the events that are waiting.
-func (l *Log) Flush() {
+// flush writes the events that are waiting.
+func (l *Log) flush() {
 	l.writing.Lock()
 	defer l.writing.Unlock()
 	l.mu.Lock()
@@ -187,12 +182,8 @@ func (l *Log) Close() error {
 	if again {
 		return nil
 	}
-	l.Flush()
+	l.flush()
 	l.writing.Lock()
 	defer l.writing.Unlock()
-	err := l.store.close()
-	if copyErr := l.copy.close(); copyErr != nil {
-		return copyErr
-	}
-	return err
+	return cmp.Or(l.copy.close(), l.store.close())
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/belay-sandbox/belay/internal/control"
 	"github.com/belay-sandbox/belay/internal/hint"
 	"github.com/belay-sandbox/belay/internal/state"
+	"github.com/belay-sandbox/belay/internal/text"
 )
 
 // blockSize is longer than any line that a Log writes.
@@ -132,4 +133,14 @@ func FindSession(ws *state.Workspace, name string) (string, error) {
 		return ids[0], nil
 	}
 	return "", hint.Errorf("type more of the id", "%d sessions start with %q", len(ids), name)
+}
+
+// CommandOf returns the command that a session began with, safe to print, or "" if the log does not have it.
+func CommandOf(ws *state.Workspace, session string) (command string) {
+	_ = NewReader(ws, session).Read(func(e *Event, _ []byte) {
+		if e.Kind == Session && e.Op == OpStart {
+			command = text.Safe(clip(e.Target, 60))
+		}
+	})
+	return command
 }

@@ -43,9 +43,6 @@ func openStore(ws *state.Workspace, session string) (*store, error) {
 		bounds: bounds{part: 16 << 20, latestParts: 3, workspace: 256 << 20, sessions: 1000},
 		dir:    logDir(ws), session: session, started: time.Now().UTC().Format("20060102T150405.000000Z"),
 	}
-	if err := os.MkdirAll(s.dir, 0o700); err != nil {
-		return nil, err
-	}
 	var err error
 	s.file, err = openAppender(s.path(0))
 	return s, err
@@ -131,8 +128,15 @@ type appender struct {
 	err  error
 }
 
+// openAppender makes the file, and its folder if need be.
 func openAppender(path string) (*appender, error) {
-	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	const flags = os.O_WRONLY | os.O_CREATE | os.O_APPEND
+	f, err := os.OpenFile(path, flags, 0o600)
+	if errors.Is(err, fs.ErrNotExist) {
+		if err = os.MkdirAll(filepath.Dir(path), 0o700); err == nil {
+			f, err = os.OpenFile(path, flags, 0o600)
+		}
+	}
 	if err != nil {
 		return nil, err
 	}

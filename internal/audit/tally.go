@@ -2,8 +2,7 @@ package audit
 
 import (
 	"cmp"
-	"maps"
-	"slices"
+	"path"
 	"strings"
 
 	"github.com/belay-sandbox/belay/internal/text"
@@ -36,11 +35,10 @@ type Tally struct {
 	changes   [deleted + 1]int
 	moreFiles bool // files is full
 	git       bool // something changed in a .git folder
-	undo      bool // files were put back
 	reads     int
 	commands  int
-	hosts     map[string]traffic
-	models    map[string]tokens
+	hosts     map[string]*traffic
+	models    map[string]*tokens
 	refused   []Event           // each different denial, with its Count
 	refusedAt map[[4]string]int // index in refused
 	notes     []Event           // approvals, limits and the like
@@ -99,16 +97,14 @@ func (t *Tally) deny(e *Event) {
 
 func (t *Tally) file(e *Event) {
 	switch e.Op {
-	case OpUndo:
-		t.undo = true
 	case OpRead:
 		t.reads += e.Times()
-	case OpCreate, "mkdir", "symlink", "mknod":
+	case OpCreate:
 		t.change(e.Target, created)
-	case OpDelete, "rmdir":
+	case OpDelete:
 		t.change(e.Target, deleted)
 	case OpLink:
-		t.change(cmp.Or(e.To, e.Target), created)
+		t.change(e.To, created)
 	case OpRename:
 		// The event does not say whether the new name was taken. A file made for the purpose is how editors save.
 		arrival := created
@@ -119,16 +115,12 @@ func (t *Tally) file(e *Event) {
 		t.change(e.To, arrival)
 	default:
 		t.change(e.Target, changed)
-		t.change(e.To, changed)
 	}
 }
 
 func (t *Tally) change(path string, now fate) {
-	if path == "" {
-		return
-	}
 	if inGit(path) {
-		t.git = true
+		t.git = t.git || !strings.HasSuffix(path, ".lock") // even `git status` makes and removes one
 		return
 	}
 	if t.files == nil {
@@ -159,11 +151,7 @@ func inGit(path string) bool {
 }
 
 func (t *Tally) network(e *Event) {
-	if t.hosts == nil {
-		t.hosts = map[string]traffic{}
-	}
-	host := nameIn(t.hosts, e.Target)
-	sum := t.hosts[host]
+	sum := totalOf(&t.hosts, e.Target)
 	if e.Op == OpRequest {
 		sum.Requests += e.Times()
 	} else {
@@ -171,7 +159,6 @@ func (t *Tally) network(e *Event) {
 	}
 	sum.Sent += e.Sent
 	sum.Received += e.Received
-	t.hosts[host] = sum
 }
 
 func (t *Tally) model(e *Event) {
@@ -181,26 +168,41 @@ func (t *Tally) model(e *Event) {
 		}
 		return
 	}
-	if t.models == nil {
-		t.models = map[string]tokens{}
-	}
-	model := nameIn(t.models, cmp.Or(e.Model, e.Target))
-	sum := t.models[model]
-	t.models[model] = tokens{sum.Input + e.InputTokens, sum.Output + e.OutputTokens}
+	sum := totalOf(&t.models, cmp.Or(e.Model, e.Target))
+	sum.Input += e.InputTokens
+	sum.Output += e.OutputTokens
 }
 
-// nameIn returns the key to count name under: itself, until the map is full.
-func nameIn[V traffic | tokens](m map[string]V, name string) string {
-	if _, known := m[name]; !known && len(m) >= maxNames {
-		return "others"
+// totalOf returns the total that name counts towards: its own, until the map is full.
+func totalOf[T traffic | tokens](totals *map[string]*T, name string) *T {
+	if *totals == nil {
+		*totals = map[string]*T{}
 	}
-	return name
+	if (*totals)[name] == nil && len(*totals) >= maxNames {
+		name = "others"
+	}
+	if (*totals)[name] == nil {
+		(*totals)[name] = new(T)
+	}
+	return (*totals)[name]
 }
 
 // ChangedFiles reports whether anything in the workspace was changed.
-func (t *Tally) ChangedFiles() bool { return t.fileCount() > 0 || t.git || t.undo }
+func (t *Tally) ChangedFiles() bool {
+	return t.changes[created]+t.changes[changed]+t.changes[deleted] > 0 || t.git
+}
 
-func (t *Tally) fileCount() int { return t.changes[created] + t.changes[changed] + t.changes[deleted] }
+// fileCounts is changes without the folders. An event does not say what is one, but another path within it does.
+func (t *Tally) fileCounts() [deleted + 1]int {
+	counts, folders := t.changes, map[string]bool{}
+	for _, p := range t.order {
+		if dir := path.Dir(p); !folders[dir] {
+			folders[dir] = true
+			counts[t.files[dir]]--
+		}
+	}
+	return counts
+}
 
 // paths returns the first few paths that had this change.
 func (t *Tally) paths(change fate, few int) []string {
@@ -215,5 +217,3 @@ func (t *Tally) paths(change fate, few int) []string {
 	}
 	return first
 }
-
-func sortedKeys[V traffic | tokens](m map[string]V) []string { return slices.Sorted(maps.Keys(m)) }

@@ -110,3 +110,31 @@ func TestTheSummaryTellsWhatHappenedAndHowToUndoIt(t *testing.T) {
 		t.Errorf("with no trash, got\n%s", got)
 	}
 }
+
+func TestTheSummaryCountsNeitherFoldersNorGitsLocks(t *testing.T) {
+	l := open(t, workspace(t), "a1")
+	l.Record(file(OpCreate, ".git/index.lock"))
+	l.Record(file(OpDelete, ".git/index.lock"))
+	if got := l.Summary(true); got != "belay: session a1: 0 files changed, 0 denials\n" {
+		t.Errorf("got\n%s", got)
+	}
+	for _, e := range []Event{
+		file(OpCreate, "bin"), file(OpCreate, "bin/x"), file(OpCreate, "bin/x/belay"), file(OpDelete, "d/f"), file(OpDelete, "d"),
+		{Kind: File, Op: OpRename, Target: ".git/index.lock", To: ".git/index"},
+	} {
+		l.Record(e)
+	}
+	if got := l.Summary(false); got != "belay: session a1: 2 files changed, 0 denials\n  files    1 created, 1 deleted, changes in .git\n" {
+		t.Errorf("got\n%s", got)
+	}
+}
+
+func TestASessionIsKnownByItsCommand(t *testing.T) {
+	ws := workspace(t)
+	l := open(t, ws, "a1")
+	l.Record(story()[0])
+	testenv.Must(t, l.Close())
+	if got := CommandOf(ws, "a1") + CommandOf(ws, "b2"); got != "claude" {
+		t.Error(got)
+	}
+}
