@@ -130,7 +130,7 @@ func openNetlink(socket opener, protocol int) (*os.File, error) {
 	return os.NewFile(uintptr(fd), "netlink"), nil
 }
 
-// tellKernel sends messages and returns the first error. The kernel has answered by the time the write returns.
+// tellKernel sends messages and returns the first error. The kernel has answered by the time sendto returns.
 func tellKernel(socket *os.File, messages []netlink.Message) error {
 	var packet []byte
 	for _, m := range messages {
@@ -141,8 +141,9 @@ func tellKernel(socket *os.File, messages []netlink.Message) error {
 		}
 		packet = append(packet, b...)
 	}
-	if _, err := socket.Write(packet); err != nil {
-		return err
+	// Without a destination, the kernel would also check whoever made the socket, which may have had no privileges left.
+	if err := unix.Sendto(int(socket.Fd()), packet, 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}); err != nil {
+		return os.NewSyscallError("sendto", err)
 	}
 	// With no acknowledgement asked for, a message can only be an error, whose code follows its header.
 	var reply [unix.NLMSG_HDRLEN + 4]byte

@@ -6,11 +6,14 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"runtime"
+	"sync"
 	"syscall"
 	"testing"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/belay-sandbox/belay/internal/audit"
 	"github.com/belay-sandbox/belay/internal/gate"
 	"github.com/belay-sandbox/belay/internal/testenv"
 )
@@ -73,4 +76,34 @@ func TestWithoutKernelModulesTheProxyStillServes(t *testing.T) {
 		t.Fatalf("%d notices", len(notices))
 	}
 	has(t, <-notices, "nftables is not available")
+}
+
+// Init makes the sockets, and may have dropped its privileges by then.
+func TestCaptureWorksWithSocketsMadeWithoutPrivileges(t *testing.T) {
+	if !inOwnNetwork(t) {
+		return
+	}
+	w := newWorld(t)
+	var err error
+	w.proxy, err = New(t.Context(), w.config("mode: allowlist"))
+	testenv.Must(t, err)
+	defer w.proxy.Close()
+	testenv.Must(t, w.proxy.Start(func(kinds ...[3]int) (fds []int, err error) {
+		var thread sync.WaitGroup
+		thread.Go(func() {
+			runtime.LockOSThread() // and it ends with this goroutine
+			var none [2]unix.CapUserData
+			err = unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &none[0])
+			for _, k := range kinds {
+				fd, _ := onHost(k) // -1 reads as EPERM
+				fds = append(fds, fd)
+			}
+		})
+		thread.Wait()
+		return fds, err
+	}))
+	if conn, err := net.Dial("tcp", "198.18.0.2:80"); err == nil {
+		defer conn.Close()
+	}
+	w.logged("connect", "198.18.0.2:80", audit.Deny)
 }
