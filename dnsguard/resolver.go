@@ -54,6 +54,8 @@ func newResolver(settings policy.DNS) *resolver {
 func (r *resolver) resolve(ctx context.Context, w wanted) ([]netip.Addr, error) {
 	if addr, ok := r.settings.Hosts[w.name]; ok {
 		return []netip.Addr{addr}, nil
+	} else if w.all && r.settings.LeftToProxy {
+		return nil, nil
 	}
 	r.mu.Lock()
 	l := r.cache[w]

@@ -53,8 +53,8 @@ func (g *Guard) Resolve(ctx context.Context, name string) ([]netip.Addr, error) 
 	return g.resolver.resolve(ctx, wanted{name: name})
 }
 
-// ResolveAll is Resolve, but fails unless it got a definite answer for both IPv4 and IPv6, which may be that the
-// name has no address.
+// ResolveAll is Resolve for a name that an upstream proxy will resolve again. It fails unless it got a definite
+// answer for both IPv4 and IPv6. It returns no address if there is none, or network.dns.left_to_proxy says not to ask.
 func (g *Guard) ResolveAll(ctx context.Context, name string) ([]netip.Addr, error) {
 	addrs, err := g.resolver.resolve(ctx, wanted{name: name, all: true})
 	if failure, ok := errors.AsType[*net.DNSError](err); ok && failure.IsNotFound {

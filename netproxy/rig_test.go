@@ -34,11 +34,12 @@ import (
 // 127.0.0.1 for every name, but ::1 for v6.test and nothing for far.test. For failing.test it fails, and for
 // half.test it fails on AAAA. slow.test takes its time, and moving.test is 127.0.0.2 after the first answer.
 type world struct {
-	t      *testing.T
-	ca     *authority
-	caFile string
-	dns    string
-	moves  atomic.Int32
+	t       *testing.T
+	ca      *authority
+	caFile  string
+	dns     string
+	dnsKeys string // for network.dns, besides servers
+	moves   atomic.Int32
 
 	mu     sync.Mutex
 	asked  []string
@@ -97,7 +98,7 @@ func (w *world) wasAsked(name string) bool {
 func (w *world) parse(text string) *policy.Policy {
 	w.t.Helper()
 	network, rest, _ := strings.Cut(text, "\n")
-	pol, err := policy.Parse(fmt.Appendf(nil, "network: {dns: {servers: [%q]}, %s}\n%s", w.dns, network, rest))
+	pol, err := policy.Parse(fmt.Appendf(nil, "network: {dns: {servers: [%q], %s}, %s}\n%s", w.dns, w.dnsKeys, network, rest))
 	testenv.Must(w.t, err)
 	return pol
 }

@@ -134,7 +134,7 @@ func (r *route) resolve() (err error) {
 	return r.admit(mayDial(t, r.addrs...))
 }
 
-const uncheckedHint = "if only the upstream proxy can resolve it, give it any public address in network.dns.hosts"
+const uncheckedHint = "if only the upstream proxy can resolve it, the user can set network.dns.left_to_proxy"
 
 // An alias is another name that was allowed on a route.
 type alias struct {

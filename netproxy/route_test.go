@@ -335,13 +335,27 @@ func TestStalledResolverSkipsNoAddressCheck(t *testing.T) {
 	client := w.client("http", false)
 	has(t, fetch(client, "GET", "http://far.test"), "200 ")
 	has(t, fetch(client, "GET", "http://slow.test"), "403 ", "not a public address")
-	has(t, fetch(client, "GET", "http://failing.test"), "502 ", "could not be checked", "network.dns.")
+	has(t, fetch(client, "GET", "http://failing.test"), "502 ", "could not be checked", "network.dns.left_to_proxy")
 	has(t, fetch(client, "GET", "http://half.test"), "502 ", "could not be checked")
 
 	// Without that proxy only a checked address is dialled, so one family will do.
 	server := w.serveHTTP("half.test", describe)
 	w.start(allowing(allow(server)))
 	has(t, fetch(w.client("http", false), "GET", "http://"+server), "200 ")
+}
+
+func TestNamesCanBeLeftToTheUpstreamProxy(t *testing.T) {
+	w := newWorld(t)
+	w.dnsKeys = "left_to_proxy: true, hosts: {pinned.test: 127.0.0.1}"
+	direct := w.serveHTTP("near.test", describe)
+	w.start(allowing("failing.test", "pinned.test", direct), "HTTP_PROXY=http://"+w.serveHTTP("proxy.test", describe))
+	client := w.client("http", false)
+	has(t, fetch(client, "GET", "http://failing.test"), "200 ")
+	if w.wasAsked("failing.test") {
+		t.Error("the name was looked up")
+	}
+	has(t, fetch(client, "GET", "http://pinned.test"), "403 ", "not a public address")
+	has(t, fetch(client, "GET", "http://"+direct), "403 ", "not a public address")
 }
 
 func TestUpstreamProxyMaySendInterimReplies(t *testing.T) {
