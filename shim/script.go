@@ -31,36 +31,44 @@ func readScript(source string) script {
 }
 
 func (s *script) read(source string, depth int) {
-	for stmt, err := range syntax.NewParser().StmtsSeq(strings.NewReader(source)) {
-		if err != nil {
-			// What eval is given may hold values that are not known here, so only the script itself must parse.
-			if depth == 0 {
-				s.problem = err
-			}
-			return
+	// Not a range loop: the parser yields once more after it is told to stop, at which such a loop panics.
+	reading := true
+	syntax.NewParser().StmtsSeq(strings.NewReader(source))(func(stmt *syntax.Stmt, err error) bool {
+		switch {
+		case !reading:
+		case err == nil:
+			syntax.Walk(stmt, func(node syntax.Node) bool { s.note(node, depth); return true })
+			s.ends = s.ends || depth == 0 && s.endedBy(stmt)
+		case depth == 0: // what eval is given may hold values that are not known here, so it need not parse
+			s.problem = err
 		}
-		syntax.Walk(stmt, func(node syntax.Node) bool {
-			switch node := node.(type) {
-			case *syntax.FuncDecl:
-				if node.Name != nil {
-					s.functions[node.Name.Value] = true
-				}
-			case *syntax.Assign:
-				if node.Name != nil && node.Value != nil {
-					s.values[node.Name.Value] = strings.Join(s.fields(node.Value), " ")
-				}
-			case *syntax.CallExpr:
-				s.call(s.fields(node.Args...), depth)
-			}
-			return true
-		})
-		if call, ok := stmt.Cmd.(*syntax.CallExpr); ok && depth == 0 && !stmt.Background && len(call.Args) > 0 {
-			name := call.Args[0].Lit()
-			if s.ends = !s.functions[name] && (name == "exit" || name == "exec" && len(call.Args) > 1); s.ends {
-				return
-			}
+		reading = reading && err == nil && !s.ends
+		return reading
+	})
+}
+
+func (s *script) note(node syntax.Node, depth int) {
+	switch node := node.(type) {
+	case *syntax.FuncDecl:
+		if node.Name != nil {
+			s.functions[node.Name.Value] = true
 		}
+	case *syntax.Assign:
+		if node.Name != nil && node.Value != nil {
+			s.values[node.Name.Value] = strings.Join(s.fields(node.Value), " ")
+		}
+	case *syntax.CallExpr:
+		s.call(s.fields(node.Args...), depth)
 	}
+}
+
+func (s *script) endedBy(stmt *syntax.Stmt) bool {
+	call, ok := stmt.Cmd.(*syntax.CallExpr)
+	if !ok || stmt.Background || len(call.Args) == 0 {
+		return false
+	}
+	name := call.Args[0].Lit()
+	return !s.functions[name] && (name == "exit" || name == "exec" && len(call.Args) > 1)
 }
 
 // call notes a simple command, and the one that it starts if it is a wrapper.

@@ -30,6 +30,7 @@ func TestScriptsYieldTheirCommands(t *testing.T) {
 		`my_function() { git push; }; my_function`:        "git push",
 		`false && sh() { :; }; sh x`:                      "sh x",
 		"exec tclsh x\nthis is ( not shell":               "tclsh x",
+		"tar x\nexit 0\n\x1f\x8b\x08":                     "tar x",
 		"exit() { :; }\nexit\ngit push":                   "git push",
 		"exec 2>/dev/null\nexit &\ngit push; git push":    "git push",
 		`ls {1..1000000000000}`:                           "ls '{1..1000000000000}'",
