@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"io/fs"
 	"os"
 	"strconv"
 	"sync"
@@ -66,7 +67,10 @@ func (s *Sandbox) watchLimits() {
 // reportLimits logs the limits run into since the last call, and tells the user. A caller that has a failure to
 // explain passes when the failed thing began, and gets any limit that refused something since then.
 func (s *Sandbox) reportLimits(began time.Time) error {
-	proc := os.DirFS("/proc/self/fd/" + strconv.Itoa(s.jail.Proc()))
+	var proc fs.FS
+	if !s.life.byClose() { // after which there is no process left to count
+		proc = os.DirFS("/proc/self/fd/" + strconv.Itoa(s.jail.Proc()))
+	}
 	h, explaining := &s.hits, !began.IsZero()
 	h.Lock()
 	defer h.Unlock()

@@ -112,6 +112,10 @@ func (e *exits) settle(pid int, last bool) {
 func (p *process) status() (status *int, later bool) {
 	info := unix.PidfdInfo{Mask: unix.PIDFD_INFO_EXIT}
 	err := unix.IoctlPidfdInfo(p.pidfd, &info)
+	return p.statusFrom(info, err)
+}
+
+func (p *process) statusFrom(info unix.PidfdInfo, err error) (status *int, later bool) {
 	if err == nil && info.Mask&unix.PIDFD_INFO_EXIT != 0 {
 		return new(shellStatus(int(info.Exit_code))), false
 	}

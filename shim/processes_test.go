@@ -50,6 +50,12 @@ func TestAZombieTellsItsStatusWithoutAPidfd(t *testing.T) {
 	})
 }
 
+func TestAStatusIsAwaitedWhileItsProcessIsBeingReaped(t *testing.T) {
+	if status, later := new(process).statusFrom(unix.PidfdInfo{}, unix.ESRCH); status != nil || !later {
+		t.Errorf("status %v, later %v", status, later)
+	}
+}
+
 func TestSocketsAreFoundBothWays(t *testing.T) {
 	server, err := net.Listen("tcp", "127.0.0.1:0")
 	testenv.Must(t, err)

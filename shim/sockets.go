@@ -1,7 +1,6 @@
 package shim
 
 import (
-	"encoding/binary"
 	"fmt"
 	"net/netip"
 	"os"
@@ -11,6 +10,8 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/belay-sandbox/belay/internal/sockdiag"
 )
 
 // sockets finds the process behind a connection: the kernel names the socket's inode, and the sandbox's /proc
@@ -57,17 +58,6 @@ func (c *Commands) OfSocket(network string, client, server netip.AddrPort) uint6
 	return c.OfProcess(uint32(s.holder))
 }
 
-// diagRequest is the kernel's struct inet_diag_req_v2, in a netlink message.
-type diagRequest struct {
-	Header                      unix.NlMsghdr
-	Family, Protocol, _, _      uint8
-	States                      uint32
-	SourcePort, DestinationPort [2]byte
-	Source, Destination         [16]byte
-	_                           uint32
-	Cookie                      uint64
-}
-
 func (s *sockets) inode(socket func(domain, typ, proto int) (int, error), network string, from, to netip.AddrPort) uint32 {
 	if s.diag == nil {
 		fd, err := socket(unix.AF_NETLINK, unix.SOCK_DGRAM, unix.NETLINK_SOCK_DIAG)
@@ -76,27 +66,7 @@ func (s *sockets) inode(socket func(domain, typ, proto int) (int, error), networ
 		}
 		s.diag = os.NewFile(uintptr(fd), "sock_diag")
 	}
-	request := diagRequest{Family: unix.AF_INET6, Protocol: unix.IPPROTO_TCP, States: ^uint32(0), Cookie: ^uint64(0)}
-	request.Header = unix.NlMsghdr{Len: uint32(binary.Size(request)), Type: unix.SOCK_DIAG_BY_FAMILY, Flags: unix.NLM_F_REQUEST}
-	if network == "udp" { // the kernel looks a UDP socket up by the packet that it would receive
-		request.Protocol, from, to = unix.IPPROTO_UDP, to, from
-	}
-	if from.Addr().Unmap().Is4() {
-		request.Family = unix.AF_INET
-	}
-	binary.BigEndian.PutUint16(request.SourcePort[:], from.Port())
-	binary.BigEndian.PutUint16(request.DestinationPort[:], to.Port())
-	copy(request.Source[:], from.Addr().Unmap().AsSlice())
-	copy(request.Destination[:], to.Addr().Unmap().AsSlice())
-	if binary.Write(s.diag, binary.NativeEndian, request) != nil {
-		return 0
-	}
-	const typeAt, inodeAt = 4, unix.SizeofNlMsghdr + 68 // in struct inet_diag_msg
-	var reply [1024]byte
-	if n, _ := s.diag.Read(reply[:]); n < inodeAt+4 || binary.NativeEndian.Uint16(reply[typeAt:]) != unix.SOCK_DIAG_BY_FAMILY {
-		return 0
-	}
-	return binary.NativeEndian.Uint32(reply[inodeAt:])
+	return sockdiag.Inode(s.diag, network, from, to)
 }
 
 // listedInode is the slow way, for a kernel without the sock_diag modules: it goes by the port in /proc's tables.

@@ -1,6 +1,7 @@
 package shim
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/belay-sandbox/belay/internal/text"
@@ -21,4 +22,21 @@ func TestStepsAreTitledWithTheModelsCommand(t *testing.T) {
 			t.Errorf("%q is titled %q", argv, got)
 		}
 	}
+}
+
+func FuzzTitleAndLinks(f *testing.F) {
+	for _, seed := range []string{
+		"a && eval 'b' && pwd -P >| c", "__CODEX_SNAPSHOT_\nexec 'sh' -c 'a'", "shopt -u promptvars' EXIT\na\n)\n__code=",
+		"/proc/self/fd/3/a", "/dev/fd/3", "/proc/thread-self/exe",
+	} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, s string) {
+		if titleOf([]string{"sh", "-c", s}) == "" {
+			t.Error("no title")
+		}
+		if link, rest, ok := ownLink(s); ok && (strings.Contains(link, ".") || !strings.HasSuffix(s, rest)) {
+			t.Errorf("the link %q, and then %q", link, rest)
+		}
+	})
 }

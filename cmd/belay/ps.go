@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"os"
 	"text/tabwriter"
@@ -26,13 +25,10 @@ func psCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if !asJSON {
-				return printSessions(sessions)
+			if asJSON {
+				return printJSONLines(sessions)
 			}
-			for _, s := range sessions {
-				err = errors.Join(err, printJSON(os.Stdout, s))
-			}
-			return err
+			return printSessions(sessions)
 		},
 	}
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON Lines")

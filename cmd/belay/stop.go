@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/belay-sandbox/belay/internal/control"
+	"github.com/belay-sandbox/belay/internal/hint"
 )
 
 func stopCommand() *cobra.Command {
@@ -15,9 +16,11 @@ func stopCommand() *cobra.Command {
 		Short:             "End a running sandbox",
 		Long:              "End a running sandbox. Its commands get SIGTERM, and two seconds later SIGKILL.",
 		Example:           "  belay stop task1",
-		Args:              cobra.MinimumNArgs(1),
 		ValidArgsFunction: completeSessions,
 		RunE: func(_ *cobra.Command, names []string) error {
+			if len(names) == 0 {
+				return hint.Errorf("`belay ps` lists them", "stop needs the name of a sandbox")
+			}
 			var errs []error
 			for _, name := range names {
 				errs = append(errs, stopSession(name))

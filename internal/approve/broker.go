@@ -10,14 +10,12 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 	"sync"
 	"time"
 
 	"github.com/belay-sandbox/belay/internal/audit"
-	"github.com/belay-sandbox/belay/internal/hint"
 	"github.com/belay-sandbox/belay/internal/saved"
 	"github.com/belay-sandbox/belay/policy"
 )
@@ -31,38 +29,6 @@ const (
 // A program that is refused often tries again at once, as touch and curl do. For this long, the same step gets
 // the same no without a new question.
 const retryTime = 2 * time.Second
-
-// Scope says how long an answer holds.
-type Scope string
-
-// The scopes. A no cannot be for always: that is a rule, and belongs in the policy.
-const (
-	Once    Scope = "once"
-	Session Scope = "session"
-	Always  Scope = "always"
-)
-
-// Question is an operation that waits for a person.
-type Question struct {
-	ID        string
-	Event     audit.Event // whole: what is shown is exactly what would be allowed
-	Deadline  time.Time
-	Waiting   int // how many identical operations share it
-	Factor    policy.SecondFactor
-	Challenge string // with ":" and the scope, what a passkey must sign
-}
-
-// What says what would be allowed, such as "connect example.com:443". It is safe to print.
-func (q Question) What() string { return q.Event.What() }
-
-// Answer is a person's reply to a question.
-type Answer struct {
-	ID      string    `json:"id"`
-	Allow   bool      `json:"allow"`
-	Scope   Scope     `json:"scope"`
-	Code    string    `json:"code"`
-	Passkey *Ceremony `json:"passkey"`
-}
 
 // Config connects a Broker to its session.
 type Config struct {
@@ -80,9 +46,9 @@ type Broker struct {
 	config Config
 
 	mu         sync.Mutex
-	pending    map[key]*held
-	remembered map[key]bool // answers for the session
-	refused    *held        // the latest question that got a no
+	pending    []*held         // oldest first
+	remembered map[key]outcome // answers for the session
+	refused    *held           // the latest question that got a no
 	refusedAt  time.Time
 	closed     bool
 }
@@ -93,18 +59,16 @@ type held struct {
 	key     key
 	asked   time.Time
 	verdict policy.Effect // judge's, when it was asked
-	expiry  *time.Timer
 
 	settled context.Context
 	finish  context.CancelFunc
 	outcome outcome
 }
 
-// outcome is how a question ended. op and why go to the log.
-type outcome struct {
-	allow   bool
-	op, why string
-}
+// outcome is how a question ended, as the log has it.
+type outcome struct{ op, why string }
+
+const approved, rejected, expired, withdrawn = "approved", "rejected", "expired", "withdrawn"
 
 // key identifies an operation.
 type key [sha256.Size]byte
@@ -115,30 +79,32 @@ func keyOf(e *audit.Event, dir string) key {
 
 // NewBroker returns a broker with no questions. It starts nothing.
 func NewBroker(config Config) *Broker {
-	return &Broker{config: config, pending: map[key]*held{}, remembered: map[key]bool{}}
+	return &Broker{config: config, remembered: map[key]outcome{}}
 }
 
 // Ask holds the caller until the operation is allowed or refused, and gives the reason for a no.
 func (b *Broker) Ask(ctx context.Context, e audit.Event) (allow bool, why string) {
 	q, known := b.join(e)
 	if q == nil {
-		return known.allow, known.why
+		return known.op == approved, known.why
 	}
 	select {
 	case <-q.settled.Done():
-		return q.outcome.allow, q.outcome.why
+	case <-time.After(time.Until(q.Deadline)):
+		b.settle(outcome{expired, "nobody answered within " + brief(q.Deadline.Sub(q.asked))}, b.take(q.is))
+		<-q.settled.Done()
 	case <-ctx.Done():
+		gone := outcome{withdrawn, "the program stopped waiting"}
+		b.mu.Lock()
+		q.Waiting--
+		b.mu.Unlock()
+		b.settle(gone, b.take(func(other *held) bool { return other == q && q.Waiting == 0 }))
+		return false, gone.why
 	}
-	gone := outcome{op: "withdrawn", why: "the program stopped waiting"}
-	b.mu.Lock()
-	q.Waiting--
-	last := q.Waiting == 0 && b.takeLocked(q)
-	b.mu.Unlock()
-	if last {
-		b.settle(q, gone)
-	}
-	return false, gone.why
+	return q.outcome.op == approved, q.outcome.why
 }
+
+func (q *held) is(other *held) bool { return q == other }
 
 // join returns the question to wait on, or else the outcome.
 func (b *Broker) join(e audit.Event) (*held, outcome) {
@@ -146,12 +112,10 @@ func (b *Broker) join(e audit.Event) (*held, outcome) {
 	anywhere, here := keyOf(&e, ""), keyOf(&e, e.Dir)
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	q := b.pending[here]
-	switch allow, answered := b.remembered[anywhere]; {
-	case answered && allow:
-		return nil, outcome{allow: true}
+	q := b.find(func(q *held) bool { return q.key == here })
+	switch earlier, answered := b.remembered[anywhere]; {
 	case answered:
-		return nil, outcome{why: "the user said no for this session"}
+		return nil, earlier
 	case q == nil && b.refused != nil && b.refused.key == here && b.refused.Event.Step == e.Step && time.Since(b.refusedAt) < retryTime:
 		return nil, b.refused.outcome
 	case b.config.NoAsk:
@@ -167,6 +131,13 @@ func (b *Broker) join(e audit.Event) (*held, outcome) {
 	return q, outcome{}
 }
 
+func (b *Broker) find(match func(*held) bool) *held {
+	if i := slices.IndexFunc(b.pending, match); i >= 0 {
+		return b.pending[i]
+	}
+	return nil
+}
+
 func (b *Broker) open(k key, e audit.Event) *held {
 	p := b.config.Policy()
 	q := &held{key: k, asked: time.Now(), verdict: judge(p, &e)}
@@ -175,10 +146,7 @@ func (b *Broker) open(k key, e audit.Event) *held {
 		Factor: p.Approvals.SecondFactor, Challenge: rand.Text(),
 	}
 	q.settled, q.finish = context.WithCancel(context.Background())
-	q.expiry = time.AfterFunc(p.Approvals.Timeout, func() {
-		b.conclude(q, outcome{op: "expired", why: "nobody answered within " + brief(p.Approvals.Timeout)})
-	})
-	b.pending[k] = q
+	b.pending = append(b.pending, q)
 	go b.config.Announce(q.settled, q.Question)
 	return q
 }
@@ -191,166 +159,103 @@ func brief(d time.Duration) string {
 	return d.String()
 }
 
-func (b *Broker) takeLocked(q *held) bool {
-	if b.pending[q.key] != q {
-		return false
-	}
-	delete(b.pending, q.key)
-	q.expiry.Stop()
-	return true
-}
-
-// conclude settles a question, unless something else got there first.
-func (b *Broker) conclude(q *held, o outcome) {
-	b.mu.Lock()
-	taken := b.takeLocked(q)
-	b.mu.Unlock()
-	if taken {
-		b.settle(q, o)
-	}
-}
-
-func (b *Broker) settle(q *held, o outcome) {
-	e := audit.Event{
-		Step: q.Event.Step, Kind: audit.Approval, Op: o.op, Target: q.Event.What(), Decision: audit.Deny,
-		Rule: q.Event.Rule, Reason: o.why, Milliseconds: float64(time.Since(q.asked).Milliseconds()),
-	}
-	if o.allow {
-		e.Decision = audit.Allow
-	}
-	b.config.Record(e)
-	if q.outcome = o; !o.allow && o.op != "withdrawn" {
-		b.mu.Lock()
-		b.refused, b.refusedAt = q, time.Now()
-		b.mu.Unlock()
-	}
-	q.finish()
-}
-
-func (b *Broker) all() []*held {
+// take removes the pending questions that match, for the caller to settle. match runs under the lock.
+func (b *Broker) take(match func(*held) bool) (taken []*held) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return slices.SortedFunc(maps.Values(b.pending), func(x, y *held) int { return x.asked.Compare(y.asked) })
+	var kept []*held
+	for _, q := range b.pending {
+		if match(q) {
+			taken = append(taken, q)
+		} else {
+			kept = append(kept, q)
+		}
+	}
+	b.pending = kept
+	return taken
+}
+
+func (b *Broker) settle(o outcome, taken []*held) {
+	for _, q := range taken {
+		e := audit.Event{
+			Step: q.Event.Step, Kind: audit.Approval, Op: o.op, Target: q.Event.What(), Decision: audit.Deny,
+			Rule: q.Event.Rule, Reason: o.why, Milliseconds: float64(time.Since(q.asked).Milliseconds()),
+		}
+		switch q.outcome = o; o.op {
+		case approved:
+			e.Decision = audit.Allow
+		case rejected, expired:
+			b.mu.Lock()
+			b.refused, b.refusedAt = q, time.Now()
+			b.mu.Unlock()
+		}
+		b.config.Record(e)
+		q.finish()
+	}
 }
 
 // Pending returns the open questions, oldest first.
-func (b *Broker) Pending() []Question {
-	var questions []Question
-	all := b.all()
+func (b *Broker) Pending() (questions []Question) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	for _, q := range all {
+	for _, q := range b.pending {
 		questions = append(questions, q.Question)
 	}
 	return questions
 }
 
 // Answer settles a question. After an error from the second factor it is still open.
-func (b *Broker) Answer(a Answer) error {
+func (b *Broker) Answer(a Answer) (err error) {
 	if a.Scope != Once && a.Scope != Session && (a.Scope != Always || !a.Allow) {
 		return fmt.Errorf("an answer is for once or for the session, and a yes can be for always; not %q", a.Scope)
 	}
-	all := b.all()
-	i := slices.IndexFunc(all, func(q *held) bool { return q.ID == a.ID })
-	if i < 0 {
+	b.mu.Lock()
+	q := b.find(func(q *held) bool { return q.ID == a.ID })
+	b.mu.Unlock()
+	if q == nil {
 		return ErrSettled(a.ID)
 	}
-	q := all[i]
 	approval, unsavable := approvalOf(&q.Event)
 	if a.Scope == Always && unsavable != nil {
 		return unsavable
 	}
-	if a.Allow {
-		if err := b.verify(q, a); err != nil {
-			return err
-		}
+	if err := a.verify(q.Factor, q.Challenge); err != nil {
+		return err
 	}
-	b.mu.Lock()
-	taken := b.takeLocked(q)
-	if taken && a.Scope == Session {
-		b.remembered[keyOf(&q.Event, "")] = a.Allow
-	}
-	b.mu.Unlock()
-	if !taken {
+	taken := b.take(q.is)
+	switch {
+	case taken == nil:
 		return ErrSettled(a.ID)
-	}
-
-	// An "always" is not remembered here, so that removing the saved approval really ends it.
-	var err error
-	if a.Scope == Always {
+	case a.Scope == Session:
+		anywhere := keyOf(&q.Event, "")
+		b.mu.Lock()
+		b.remembered[anywhere] = a.outcome()
+		b.mu.Unlock()
+		taken = append(taken, b.take(func(twin *held) bool { return keyOf(&twin.Event, "") == anywhere })...)
+	case a.Scope == Always: // not remembered here, so that removing the saved approval really ends it
 		if err = b.config.Save(approval); err != nil {
 			a.Scope, err = Once, fmt.Errorf("allowed this once only: %w", err)
 		}
 	}
-	b.settle(q, a.outcome())
-	if a.Scope == Session {
-		for _, twin := range b.all() { // the same command, in other folders
-			if keyOf(&twin.Event, "") == keyOf(&q.Event, "") {
-				b.conclude(twin, a.outcome())
-			}
-		}
-	}
+	b.settle(a.outcome(), taken)
 	return err
-}
-
-func (a Answer) outcome() outcome {
-	o := outcome{allow: a.Allow, op: "rejected", why: "the user said no"}
-	if a.Allow {
-		o.op, o.why = "approved", "the user said yes"
-	}
-	switch a.Scope {
-	case Session:
-		o.why += " for this session"
-	case Always:
-		o.why += " for always"
-	}
-	return o
-}
-
-// String confirms an answer to the one who gave it.
-func (a Answer) String() string {
-	verb := "Rejected"
-	if a.Allow {
-		verb = "Allowed"
-	}
-	return verb + map[Scope]string{Once: " once", Session: " for this session", Always: " always"}[a.Scope]
-}
-
-// ErrSettled is the error for an answer to a question that is not open.
-func ErrSettled(id string) error {
-	return hint.Errorf("`belay approve --list` shows those that are", "request %q is not waiting for an answer", id)
-}
-
-func (b *Broker) verify(q *held, a Answer) error {
-	switch q.Factor {
-	case policy.FactorTOTP:
-		return CheckCode(a.Code)
-	case policy.FactorWebAuthn:
-		return checkPasskey(a.Passkey, q.Challenge+":"+string(a.Scope))
-	}
-	return nil
 }
 
 // Reload settles the questions that a new policy has answered. It goes by a change of verdict, because the
 // part that asked may have known more than judge does.
 func (b *Broker) Reload() {
 	p := b.config.Policy()
-	for _, q := range b.all() {
-		switch verdict := judge(p, &q.Event); {
-		case verdict == policy.Allow && q.verdict == policy.Ask:
-			b.conclude(q, outcome{true, "approved", "the policy now allows it"})
-		case verdict == policy.Deny && q.verdict != policy.Deny:
-			b.conclude(q, outcome{false, "rejected", "the policy now denies it"})
-		}
-	}
+	b.settle(outcome{approved, "the policy now allows it"},
+		b.take(func(q *held) bool { return q.verdict == policy.Ask && judge(p, &q.Event) == policy.Allow }))
+	b.settle(outcome{rejected, "the policy now denies it"},
+		b.take(func(q *held) bool { return q.verdict != policy.Deny && judge(p, &q.Event) == policy.Deny }))
 }
 
 // Close says no to every question, now and from now on.
 func (b *Broker) Close() {
 	b.mu.Lock()
-	b.closed = true
+	taken := b.pending
+	b.closed, b.pending = true, nil
 	b.mu.Unlock()
-	for _, q := range b.all() {
-		b.conclude(q, outcome{op: "withdrawn", why: "the session is ending"})
-	}
+	b.settle(outcome{withdrawn, "the session is ending"}, taken)
 }

@@ -62,7 +62,7 @@ func updateFactors(change func(*factors) error) error {
 		return err
 	}
 	defer lock.Close()
-	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX); err != nil {
+	if err := state.Flock(lock, unix.LOCK_EX); err != nil {
 		return fmt.Errorf("locking %s: %w", lock.Name(), err)
 	}
 	f, err := loadFactors()

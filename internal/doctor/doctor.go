@@ -34,23 +34,15 @@ func Examine(exe string, try Trial) (checks []Check, isolation string) {
 }
 
 func (m machine) protections(try Trial) (checks []Check, isolation string) {
-	notices, fullErr := try("full", "")
-	partialErr := fullErr
-	if partialErr != nil {
-		notices, partialErr = try("partial", "")
+	var notices []string
+	failed := map[string]error{} // nothing weaker than one that works has to be tried
+	for _, level := range []string{"full", "partial", "minimal"} {
+		if notices, failed[level] = try(level, ""); failed[level] == nil {
+			isolation = level
+			break
+		}
 	}
-	minimalErr := partialErr
-	if minimalErr != nil {
-		_, minimalErr = try("minimal", "")
-	}
-	switch {
-	case fullErr == nil:
-		isolation = "full"
-	case partialErr == nil:
-		isolation = "partial"
-	case minimalErr == nil:
-		isolation = "minimal"
-	}
+	fullErr, partialErr, minimalErr := failed["full"], failed["partial"], failed["minimal"]
 
 	namespaces := outcome("namespaces", "private files, processes and network", partialErr, m.namespaceFix)
 	fuse := outcome("FUSE", "file rules, guards, the trash and undo", fullErr, m.fuseFix)

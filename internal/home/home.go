@@ -49,7 +49,7 @@ func lock(dir string, how int) (*os.File, error) {
 		return nil, err
 	}
 	var st unix.Stat_t
-	err = unix.Flock(int(f.Fd()), how)
+	err = state.Flock(f, how)
 	if err == nil && (unix.Fstat(int(f.Fd()), &st) != nil || st.Nlink == 0) {
 		err = fs.ErrNotExist
 	}

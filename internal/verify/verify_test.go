@@ -19,6 +19,7 @@ func scratchDecoys(t *testing.T) *decoys {
 }
 
 func TestEveryProbeSucceedsOutsideTheSandbox(t *testing.T) {
+	testenv.SkipInside(t)
 	d := scratchDecoys(t)
 	t.Setenv(variable, bait)
 	d.Control = testenv.Scratch(t) + "/s"
