@@ -9,10 +9,10 @@ import (
 	"github.com/belay-sandbox/belay/shim"
 )
 
-// planCommands makes the command gate, and adds its system call filter.
+// planCommands makes the command gate, and adds its system call filter and its mounts.
 func (s *Sandbox) planCommands(spec *jail.Spec) (err error) {
 	s.log.Conceal(secretValues(s.gate.Policy().Environ(os.Environ()))...)
-	s.commands, err = shim.New(shim.Config{Gate: s.gate, NextStep: s.workspace.NextStep, Shared: s.config.Isolation == Minimal}, spec)
+	s.commands, err = shim.New(s.gate, s.workspace.NextStep, s.config.Isolation == Minimal, spec)
 	return err
 }
 

@@ -95,7 +95,7 @@ func (s *Sandbox) serveWorkspace(p *policy.Policy, git gitFolder) ([]jail.Mount,
 // serveFolder completes config, and plans its mount.
 func (s *Sandbox) serveFolder(config fusefs.Config, target string) (jail.Mount, error) {
 	config.Gate, config.AllIDs, config.Proc = s.gate, s.jail.MapsAllIDs(), s.jail.Proc
-	config.Step, config.OnRead, config.OnWrite = s.commands.OfProcess, s.limits.Read, s.limits.Write
+	config.Step, config.OnRead, config.OnWrite = s.commands.StepOfProcess, s.limits.Read, s.limits.Write
 	config.Touch = func(path string) {
 		if s.files.built.Load() {
 			_ = s.jail.Touch(target, path, fusefs.TouchTime()) // it may be gone again

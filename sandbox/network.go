@@ -17,7 +17,7 @@ func (s *Sandbox) openNetwork(ctx context.Context) (plan func(*jail.Spec, *rootf
 	s.proxy, err = netproxy.New(ctx, netproxy.Config{
 		Gate: s.gate, Environ: os.Environ(), Writable: s.writable, StateDir: s.workspace.Dir,
 		Step: func(network string, client, server netip.AddrPort) uint64 {
-			return s.commands.OfSocket(network, client, server)
+			return s.commands.StepOfSocket(network, client, server)
 		},
 	})
 	if err != nil {

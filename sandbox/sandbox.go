@@ -226,7 +226,7 @@ func (s *Sandbox) plan(ctx context.Context, p *policy.Policy) (jail.Spec, error)
 	if len(covers) > 0 && s.config.Isolation == Minimal {
 		return spec, errNeedsNamespaces("hiding " + covers[0].Source)
 	}
-	spec.Mounts = slices.Concat(plan.Mounts, covers, workspace, s.commands.Mounts())
+	spec.Mounts = slices.Concat(plan.Mounts, covers, workspace, spec.Mounts)
 	s.planLimits(&spec)
 	s.env = s.proxy.Environ(environment(p, plan.Env, s.id), plan.FileDir())
 	s.furnishHome(p)

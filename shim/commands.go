@@ -23,13 +23,6 @@ import (
 	"github.com/belay-sandbox/belay/policy"
 )
 
-// Config is what the gate needs before there is a sandbox.
-type Config struct {
-	Gate     *gate.Gate
-	NextStep func() (uint64, error)
-	Shared   bool // the sandbox has no namespaces: no place for the shell shim, and the host's network
-}
-
 // Commands is the command gate of one sandbox.
 type Commands struct {
 	gate    *gate.Gate
@@ -52,11 +45,12 @@ type Commands struct {
 	work      sync.WaitGroup
 }
 
-// New picks the gate that the policy asks for and the machine allows, and puts its system call filter in spec. The
-// caller builds the sandbox with that and with Mounts, and then calls Attach.
-func New(config Config, spec *jail.Spec) (c *Commands, err error) {
-	p := config.Gate.Policy()
-	c = &Commands{gate: config.Gate, shared: config.Shared, mode: p.Commands.Gate}
+// New picks the gate that the policy asks for and the machine allows, and puts its filter and its mounts in spec. The
+// caller builds the sandbox and then calls Attach. A shared one has no namespaces: it has no place for the shell
+// shim, and is on the host's network.
+func New(g *gate.Gate, nextStep func() (uint64, error), shared bool, spec *jail.Spec) (c *Commands, err error) {
+	p := g.Policy()
+	c = &Commands{gate: g, shared: shared, mode: p.Commands.Gate}
 	noListener := notify.CanListen()
 	if err := c.chooseGate(noListener); err != nil {
 		return nil, err
@@ -72,11 +66,11 @@ func New(config Config, spec *jail.Spec) (c *Commands, err error) {
 	spec.Listen, spec.Nested = noListener == nil, c.filter.Mounts()
 	spec.Filter = c.filter.Program(spec.Listen)
 	if c.mode == policy.GateShell {
-		if c.shell, err = newShellGate(); err != nil {
+		if c.shell, err = newShellGate(spec); err != nil {
 			return nil, fmt.Errorf("setting up the shell shim: %w", err)
 		}
 	}
-	c.steps = steps{gate: c.gate, next: config.NextStep, byNumber: map[uint64]*actor{}, splitsForks: c.mode == policy.GateExec}
+	c.steps = steps{gate: c.gate, next: nextStep, byNumber: map[uint64]*actor{}, splitsForks: c.mode == policy.GateExec}
 	c.exits = exits{record: c.gate.Record, epoll: -1, watched: map[int]*process{}}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	return c, nil

@@ -1,6 +1,7 @@
 package shim
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
 	"slices"
@@ -21,12 +22,18 @@ type script struct {
 	values    map[string]string // variables that it sets to plain text
 }
 
-const maxEvalDepth = 8
+const (
+	maxEvalDepth = 8
+	maxScript    = 16 << 20 // a reader stops there, so what is that long may have been cut
+)
 
 func readScript(source string) script {
 	s := script{functions: map[string]bool{}, values: map[string]string{}}
 	s.read(source, 0)
 	s.incomplete = !s.ends && (syntax.IsIncomplete(s.problem) || strings.HasSuffix(source, "\\\n"))
+	if len(source) >= maxScript && !s.ends {
+		s.problem = errors.New("it is larger than 16 MiB")
+	}
 	return s
 }
 

@@ -58,6 +58,13 @@ func TestUnfinishedScriptsWaitForMore(t *testing.T) {
 	}
 }
 
+func TestAScriptThatMayHaveBeenCutIsNotTakenAsWhole(t *testing.T) {
+	long := "#" + strings.Repeat("x", maxScript)
+	if readScript(long).problem == nil || readScript("exit\n"+long).problem != nil {
+		t.Error("only what follows the script's end may be that long")
+	}
+}
+
 func TestWordsAreReadAsBashReadsThem(t *testing.T) {
 	bash := testenv.Need(t, "bash")
 	t.Setenv("V", "x  y")

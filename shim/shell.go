@@ -19,10 +19,7 @@ import (
 	"github.com/belay-sandbox/belay/policy"
 )
 
-const (
-	relayName = "belay-script-relay"
-	maxScript = 16 << 20
-)
+const relayName = "belay-script-relay"
 
 // Main is the shell shim. It returns at once unless this binary has been mounted over a shell, and then it never
 // returns: it shows the gate what the shell is about to run, and becomes the real shell if that is allowed.
@@ -111,11 +108,7 @@ func clearFrom(fd int, offset int64) error {
 		}
 		source = append(source, buf[:n]...)
 	}
-	s := readScript(string(source))
-	if len(source) >= maxScript && !s.ends {
-		s.problem = errors.New("it is larger than 16 MiB")
-	}
-	_, err := ask(nil, s)
+	_, err := ask(nil, readScript(string(source)))
 	return err
 }
 

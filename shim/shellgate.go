@@ -42,22 +42,13 @@ const (
 	maxShellRequest = 32 << 20
 )
 
-// Mounts returns what the shell shim needs, which is nothing under another gate.
-func (c *Commands) Mounts() []jail.Mount {
-	if c.shell == nil {
-		return nil
-	}
-	return c.shell.mounts
-}
-
 // shellGate is the supervisor's end of the shell shim.
 type shellGate struct {
 	listener *net.UnixListener
 	dir      string
-	mounts   []jail.Mount
 }
 
-func newShellGate() (*shellGate, error) {
+func newShellGate(spec *jail.Spec) (*shellGate, error) {
 	self, err := os.Executable()
 	if err != nil {
 		return nil, err
@@ -65,14 +56,14 @@ func newShellGate() (*shellGate, error) {
 	g := &shellGate{}
 	for _, name := range []string{"/bin/sh", "/bin/bash", "/usr/bin/sh", "/usr/bin/bash", "/usr/local/bin/bash"} {
 		real, err := filepath.EvalSymlinks(name)
-		if err != nil || slices.ContainsFunc(g.mounts, func(m jail.Mount) bool { return m.Target == real }) {
+		if err != nil || slices.ContainsFunc(spec.Mounts, func(m jail.Mount) bool { return m.Target == real }) {
 			continue
 		}
 		source := real
 		if _, err := os.Stat(realShells + real); err == nil { // inside another belay, whose shim that is
 			source = realShells + real
 		}
-		g.mounts = append(g.mounts, jail.Mount{Source: source, Target: realShells + real}, jail.Mount{Source: self, Target: real})
+		spec.Mounts = append(spec.Mounts, jail.Mount{Source: source, Target: realShells + real}, jail.Mount{Source: self, Target: real})
 	}
 	temp, err := filepath.EvalSymlinks(os.TempDir()) // a mount's source must have no symlink in it
 	if err != nil {
@@ -91,7 +82,7 @@ func newShellGate() (*shellGate, error) {
 		return nil, err
 	}
 	g.listener.SetUnlinkOnClose(false)
-	g.mounts = append(g.mounts, jail.Mount{Kind: jail.Device, Source: filepath.Join(g.dir, "gate"), Target: gateSocket})
+	spec.Mounts = append(spec.Mounts, jail.Mount{Kind: jail.Device, Source: filepath.Join(g.dir, "gate"), Target: gateSocket})
 	return g, nil
 }
 

@@ -23,9 +23,9 @@ type sockets struct {
 	closed bool
 }
 
-// OfSocket returns the step that holds the client's end of a "tcp" or "udp" connection, or 0. The server is the
+// StepOfSocket returns the step that holds the client's end of a "tcp" or "udp" connection, or 0. The server is the
 // address that the client dialled.
-func (c *Commands) OfSocket(network string, client, server netip.AddrPort) uint64 {
+func (c *Commands) StepOfSocket(network string, client, server netip.AddrPort) uint64 {
 	if !c.attached.Load() {
 		return 0
 	}
@@ -55,7 +55,7 @@ func (c *Commands) OfSocket(network string, client, server netip.AddrPort) uint6
 		}
 		s.holder = pids[at]
 	}
-	return c.OfProcess(uint32(s.holder))
+	return c.StepOfProcess(uint32(s.holder))
 }
 
 func (s *sockets) inode(socket func(domain, typ, proto int) (int, error), network string, from, to netip.AddrPort) uint32 {

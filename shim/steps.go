@@ -37,9 +37,9 @@ type steps struct {
 	byNumber map[uint64]*actor
 }
 
-// OfProcess returns the step of a thread, named as in the sandbox's pid namespace, or 0. It opens a step for an
+// StepOfProcess returns the step of a thread, named as in the sandbox's pid namespace, or 0. It opens a step for an
 // agent that has none, so call it only for something that will be recorded.
-func (c *Commands) OfProcess(thread uint32) uint64 {
+func (c *Commands) StepOfProcess(thread uint32) uint64 {
 	if !c.attached.Load() {
 		return 0
 	}

@@ -23,11 +23,11 @@ func memoryLimit(bytes int64) limit {
 		apply: func(cg *cgroup) error { return cg.limitMemory(bytes) },
 		// oom_kill also counts the victims of a machine or a container that is out of memory.
 		timesHit: func(cg *cgroup) int64 {
-			const lastCharge = 1 << 20 // the one that failed is not in the peak
-			switch {
-			case cg.v2:
+			if cg.v2 {
 				return min(1, cg.count("memory.events", "oom")) * cg.count("memory.events", "oom_kill")
-			case cg.count("memory.max_usage_in_bytes", "")+lastCharge < bytes:
+			}
+			const lastCharge = 1 << 20 // the one that failed is not in the peak
+			if max(number(cg.dir, "memory.max_usage_in_bytes", ""), number(cg.dir, "memory.memsw.max_usage_in_bytes", ""))+lastCharge < bytes {
 				return 0
 			}
 			return cg.count("memory.oom_control", "oom_kill")

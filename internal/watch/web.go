@@ -11,7 +11,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"math/big"
+	mathrand "math/rand/v2"
 	"net"
 	"net/http"
 	"slices"
@@ -45,8 +45,7 @@ func NewPage(b *Board, port uint16) (*Page, error) {
 	p := &Page{board: b, token: rand.Text(), challenge: rand.Text()}
 	var err error
 	for range 20 {
-		random, _ := rand.Int(rand.Reader, big.NewInt(16384)) // never fails
-		p.port = cmp.Or(port, 49152+uint16(random.Int64()))
+		p.port = cmp.Or(port, 49152+mathrand.N[uint16](16384))
 		if err = p.listen(); err == nil {
 			p.server = http.Server{Handler: p.guard(p.routes()), ReadTimeout: 30 * time.Second, MaxHeaderBytes: 64 << 10}
 			return p, nil
