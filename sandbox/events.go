@@ -45,7 +45,7 @@ func (s *Sandbox) announce(p *policy.Policy) {
 		s.notice("warning: " + outer + "/belay.yaml does not apply, as this is a repository of its own; to work under it, pass -C " + outer)
 	}
 	for _, w := range p.Warnings() {
-		s.notice("warning: " + w.Error())
+		s.notice("warning: " + w.Error() + "; " + w.Fix)
 	}
 }
 

@@ -137,10 +137,17 @@ func TestSandboxesLeakNothing(t *testing.T) {
 		return len(entries)
 	}
 	cycle("")
+	named := sandbox.Config{Workspace: dir, Name: "taken"}
+	first, err := sandbox.Start(t.Context(), named)
+	testenv.Must(t, err)
+	defer first.Close()
 	fds, goroutines := descriptors(), runtime.NumGoroutine()
 	for range 10 {
 		cycle("")
 		cycle("filesystem: {mounts: [{path: /no/such/folder}]}")
+		if _, err := sandbox.Start(t.Context(), named); err == nil { // this fails only once init has built the rest
+			t.Fatal("two sandboxes have one name")
+		}
 	}
 	testenv.Eventually(t, "descriptors and goroutines are back to where they were", func() bool {
 		return descriptors() <= fds && runtime.NumGoroutine() <= goroutines

@@ -2,14 +2,13 @@ package jail
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"os"
 	"strconv"
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/belay-sandbox/belay/internal/wire"
 )
 
 // A FUSE connection ends when its server does, but a killed server can fail to end. A thread that was telling the
@@ -19,22 +18,36 @@ import (
 // abortDelay keeps this work out of the start.
 const abortDelay = 30 * time.Millisecond
 
-// armAbort hands init what it needs. Nothing can be done for a user who has no fusectl mounted.
+// armAbort hands init what it needs, and outwaits a shortage of descriptors. Nothing can be done for a user who has
+// no fusectl mounted.
 func (j *Jail) armAbort(connections []uint32) {
-	stat, err := unix.Open("/proc/self/stat", unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return
-	}
-	fds := []int{stat}
-	for _, connection := range connections {
-		if fd, err := openAbort(connection); err == nil {
-			fds = append(fds, fd)
+	err := j.sendAborts(connections)
+	select {
+	case <-j.done:
+	default:
+		if errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) {
+			time.AfterFunc(abortDelay, func() { j.armAbort(connections) })
 		}
 	}
-	defer wire.CloseAll(fds)
-	if len(fds) > 1 {
-		j.send(request{Op: opAbortOnDeath}, fds, func(reply) {})
+}
+
+func (j *Jail) sendAborts(connections []uint32) error {
+	stat, err := unix.Open("/proc/self/stat", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
 	}
+	defer unix.Close(stat)
+	fds := []int{stat}
+	for _, connection := range connections {
+		fd, err := openAbort(connection)
+		if err != nil {
+			return err
+		}
+		defer unix.Close(fd)
+		fds = append(fds, fd)
+	}
+	j.send(request{Op: opAbortOnDeath}, fds, func(reply) {})
+	return nil
 }
 
 func openAbort(connection uint32) (int, error) {

@@ -236,8 +236,11 @@ func (j *Jail) Null() (int, error) {
 	return unix.Openat(j.root, "dev/null", unix.O_RDWR|unix.O_CLOEXEC, 0)
 }
 
-// Listener returns the seccomp listener, which the caller is to close, or -1 if none was asked for.
-func (j *Jail) Listener() int { return j.listener }
+// Listener hands the seccomp listener over, for the caller to close. It is -1 if none was asked for.
+func (j *Jail) Listener() (fd int) {
+	fd, j.listener = j.listener, -1
+	return fd
+}
 
 // Done is closed when init has ended.
 func (j *Jail) Done() <-chan struct{} { return j.done }
@@ -265,7 +268,7 @@ func (j *Jail) Kill() {
 func (j *Jail) Close() {
 	j.Kill()
 	// A descriptor into the tree would keep its mounts alive.
-	wire.CloseAll([]int{j.proc, j.root, j.stranger})
+	wire.CloseAll([]int{j.proc, j.root, j.stranger, j.listener})
 	<-j.done
 	if j.pid > 0 {
 		reap(j.pid)

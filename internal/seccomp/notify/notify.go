@@ -87,6 +87,7 @@ type Listener struct {
 func Listen(fd int) (*Listener, error) {
 	stop, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
 	if err != nil {
+		unix.Close(fd)
 		return nil, err
 	}
 	// Since Linux 6.6 caller and receiver can hand one CPU back and forth, which is only faster.
