@@ -56,9 +56,9 @@ func mayPassUnread(t target) question {
 	}
 }
 
-func (r *route) mayRequest(method, path string, secure bool) question {
+func (r *route) mayRequest(method, path string) question {
 	return func(pol *policy.Policy) policy.Decision {
-		if method == http.MethodTrace && r.via != nil && !secure {
+		if method == http.MethodTrace && r.showsUpstream() {
 			return bound("TRACE could echo the upstream proxy's password")
 		}
 		if d := pol.Request(r.target.host, r.target.port, method, path); d.Effect == policy.Deny {

@@ -53,7 +53,7 @@ func (c *client) enter(read func(*bufio.Reader) (target, error), reply func(erro
 	case err == nil:
 		l, err = c.openTunnel(t)
 	case errors.Is(err, errTakenOver):
-		c.serveHTTP(early, false)
+		c.serveHTTP(early)
 		return
 	case limited.N == 0:
 		err = malformed{errors.New("the request's headers are too large"), http.StatusRequestHeaderFieldsTooLarge}

@@ -24,13 +24,13 @@ func (x *exchange) forward(w http.ResponseWriter, req *http.Request) {
 		if !whole {
 			x.event.Reason = "failed: the reply was cut short"
 			if !req.ProtoAtLeast(1, 1) {
-				x.client.abort() // without chunks, an orderly close would mark the reply's end
+				x.route.client.abort() // without chunks, an orderly close would mark the reply's end
 			}
 		}
 		x.event.Status, x.event.Milliseconds = &status, millisecondsSince(start)
-		x.client.proxy.gate.Record(x.event)
+		x.route.client.proxy.gate.Record(x.event)
 	}()
-	if !x.secure && req.ProtoMajor == 1 {
+	if req.TLS == nil && req.ProtoMajor == 1 {
 		var done func()
 		req, done = x.passHalfClose(req)
 		defer done()
@@ -50,7 +50,7 @@ func (x *exchange) forward(w http.ResponseWriter, req *http.Request) {
 		BufferPool:    bufferPool{},
 		ErrorLog:      silentLog(),
 		ModifyResponse: func(reply *http.Response) error {
-			if reply.StatusCode == http.StatusProxyAuthRequired && x.route.via != nil && !x.secure {
+			if reply.StatusCode == http.StatusProxyAuthRequired && x.route.showsUpstream() {
 				return fmt.Errorf("upstream proxy %s: %w", x.route.via.Host, errProxyPassword) // the client has none to give
 			}
 			status = reply.StatusCode
@@ -72,7 +72,7 @@ func (x *exchange) forward(w http.ResponseWriter, req *http.Request) {
 // rewrite aims the request at the route, and undoes what suits only a reverse proxy.
 func (x *exchange) rewrite(out, in *http.Request) {
 	scheme := "http"
-	if x.secure || !x.client.inTunnel && in.URL.Scheme == "https" {
+	if x.route.secure {
 		scheme = "https"
 	}
 	out.URL.Scheme, out.URL.Host, out.URL.User, out.URL.RawQuery = scheme, x.route.target.String(), nil, in.URL.RawQuery
@@ -85,7 +85,7 @@ func (x *exchange) rewrite(out, in *http.Request) {
 	if in.Method == http.MethodOptions && in.URL.Path == "" && in.URL.RawQuery == "" {
 		out.URL.Path = "*"
 	}
-	if x.route.via != nil && scheme == "http" {
+	if x.route.showsUpstream() {
 		// net/http makes the URL for a proxy from Host and the path, which could then change the host or the port.
 		out.Host = strings.TrimSuffix(out.URL.Host, ":80")
 		out.URL.Path = strings.TrimPrefix(out.URL.Path, "*")
@@ -127,7 +127,7 @@ func (x *exchange) passHalfClose(req *http.Request) (_ *http.Request, done func(
 		}
 		_ = closeWrite(*conn.Load())
 	})
-	stopAbort := context.AfterFunc(x.client.ctx, cancel)
+	stopAbort := context.AfterFunc(x.route.client.ctx, cancel)
 	return req.WithContext(ctx), func() {
 		stopEOF()
 		stopAbort()

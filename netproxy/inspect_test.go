@@ -16,6 +16,8 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/belay-sandbox/belay/internal/audit"
 	"github.com/belay-sandbox/belay/internal/hostexec"
 	"github.com/belay-sandbox/belay/internal/testenv"
@@ -87,6 +89,29 @@ func TestRealServerIsVerified(t *testing.T) {
 	w.start(text)
 	has(t, fetch(w.client("http", true), "GET", "https://"+server), "502 ", "unknown authority")
 	w.start(text + ", ca_file: " + theirs)
+	has(t, fetch(w.client("http", true), "GET", "https://"+server), "200 ")
+}
+
+func TestSchemeMayChangeOnOneConnectionToTheProxy(t *testing.T) {
+	w := newWorld(t)
+	server := w.serveHTTPS("a.test", describe)
+	w.start(allowing(allow(server)))
+	has(t, say(w.dial(w.proxy.httpPort), "GET http://"+server+"/ HTTP/1.1\r\nHost: a\r\n\r\n"+
+		"GET https://"+server+"/x HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n"), " 400 ", " 200 ", "GET /x")
+}
+
+func TestRootsAreReadAgainAfterAShortageOfDescriptors(t *testing.T) {
+	if !inOwnNetwork(t) { // for a process of its own
+		return
+	}
+	w := newWorld(t)
+	server := w.serveHTTPS("a.test", describe)
+	w.start(allowing(allow(server, "methods: [GET]")))
+	var limit unix.Rlimit
+	testenv.Must(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
+	testenv.Must(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Max: limit.Max}))
+	w.proxy.roots()
+	testenv.Must(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &limit))
 	has(t, fetch(w.client("http", true), "GET", "https://"+server), "200 ")
 }
 

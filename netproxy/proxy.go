@@ -63,16 +63,16 @@ type Proxy struct {
 	credentials []credential
 	authority   func() (*authority, error) // made on first use; nil unless the policy had a host to inspect at the start
 	caFile      []root
-	roots       func() *x509.CertPool
 	llm         *llm.Proxy
 	rate        bucket
 	requests    atomic.Int32
 	pipes       chan *pipe
 
+	readingRoots sync.Mutex
+	rootPool     *x509.CertPool
+
 	httpPort, socksPort uint16
 	shared              bool // the sandbox uses the host's own network
-
-	server func() handoff // the HTTP server, started on first use
 
 	ctx     context.Context
 	cancel  context.CancelFunc
@@ -115,7 +115,6 @@ func New(ctx context.Context, config Config) (*Proxy, error) {
 	}
 	p.llm = llm.New(llm.Config{Gate: p.gate, Secrets: p.Secrets(), StateDir: config.StateDir})
 	p.ctx, p.cancel = context.WithCancel(context.Background())
-	p.server, p.roots = sync.OnceValue(p.startServer), sync.OnceValue(p.rootPool)
 	return p, nil
 }
 

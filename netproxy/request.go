@@ -9,7 +9,6 @@ import (
 
 // An exchange is one request that belay can read, and its reply.
 type exchange struct {
-	*stream
 	route     *route
 	inspected bool
 	event     audit.Event
@@ -17,8 +16,7 @@ type exchange struct {
 }
 
 // serveRequest serves every such request: sent to the proxy's port, in the clear in a tunnel, or decrypted.
-func (s *stream) serveRequest(w http.ResponseWriter, req *http.Request) {
-	c := s.client
+func (c *client) serveRequest(w http.ResponseWriter, req *http.Request) {
 	if !c.beginRequest() {
 		panic(http.ErrAbortHandler)
 	}
@@ -29,14 +27,14 @@ func (s *stream) serveRequest(w http.ResponseWriter, req *http.Request) {
 		return
 	}
 	t, path := r.target, req.URL.EscapedPath()
-	x := &exchange{stream: s, route: r, inspected: c.proxy.inspects(c.proxy.gate.Policy(), t), event: c.event(audit.OpRequest, t)}
+	x := &exchange{route: r, inspected: c.proxy.inspects(c.proxy.gate.Policy(), t), event: c.event(audit.OpRequest, t)}
 	x.event.Method, x.event.Path = req.Method[:min(len(req.Method), maxLoggedPath)], path[:min(len(path), maxLoggedPath)]
 	defer c.proxy.requests.Add(-1)
 	if c.proxy.requests.Add(1) > maxRequests {
 		writeError(w, c.refuse(tooManyRequests(), x.event))
 		return
 	}
-	pm, err := c.admit(r.mayRequest(req.Method, path, s.secure), x.event)
+	pm, err := c.admit(r.mayRequest(req.Method, path), x.event)
 	if err != nil {
 		writeError(w, err)
 		return
@@ -67,8 +65,8 @@ func (c *client) routeOf(req *http.Request) (*route, error) {
 	case req.URL.Scheme != "http" && req.URL.Scheme != "https" || req.ProtoMajor != 1:
 		return nil, malformed{errors.New("expected CONNECT, or a request for a whole URL"), http.StatusBadRequest}
 	}
-	port := uint16(80)
-	if req.URL.Scheme == "https" {
+	port, secure := uint16(80), req.URL.Scheme == "https"
+	if secure {
 		port = 443
 	}
 	// net/http has replaced any Host header with the URL's host.
@@ -76,12 +74,14 @@ func (c *client) routeOf(req *http.Request) (*route, error) {
 	if err != nil {
 		return nil, err
 	}
-	if c.route != nil && c.route.target == c.proxy.named(t) {
+	if c.route != nil && c.route.target == c.proxy.named(t) && c.route.secure == secure {
 		return c.route, nil
 	}
 	if c.route != nil {
 		c.route.close()
 	}
-	c.route, err = c.newRoute(t)
+	if c.route, err = c.newRoute(t); err == nil {
+		c.route.secure = secure
+	}
 	return c.route, err
 }

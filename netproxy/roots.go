@@ -5,9 +5,11 @@ import (
 	"crypto/x509"
 	"encoding/base64"
 	"encoding/pem"
+	"errors"
 	"fmt"
 	"os"
-	"slices"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/belay-sandbox/belay/internal/hint"
 )
@@ -84,26 +86,44 @@ func certificatesIn(data []byte) (certs []root) {
 	return certs
 }
 
-// hostRoots returns the certificates that programs on the host trust, and those of network.ca_file.
-func (p *Proxy) hostRoots() (system, added []root) {
-	extra, _ := p.config.readHostFile(p.config.getenv("NODE_EXTRA_CA_CERTS"))
-	added = append(certificatesIn(extra), p.caFile...)
+// hostRoots returns the certificates that programs on the host trust, and those of network.ca_file. A file that is
+// missing or cannot be trusted is left out. It fails only if there was no descriptor to read one with.
+func (p *Proxy) hostRoots() (system, added []root, err error) {
+	read := func(path string) ([]root, bool) {
+		data, failure := p.config.readHostFile(path)
+		if errors.Is(failure, unix.EMFILE) || errors.Is(failure, unix.ENFILE) {
+			err = failure
+		}
+		return certificatesIn(data), failure == nil
+	}
+	added, _ = read(p.config.getenv("NODE_EXTRA_CA_CERTS"))
 	for _, path := range append([]string{p.config.getenv("SSL_CERT_FILE")}, systemBundles()...) {
-		if data, err := p.config.readHostFile(path); err == nil {
-			return certificatesIn(data), added
+		var found bool
+		if system, found = read(path); found {
+			break
 		}
 	}
-	return nil, added
+	return system, append(added, p.caFile...), err
 }
 
-// rootPool is for checking real servers. The session's CA is not in it.
-func (p *Proxy) rootPool() *x509.CertPool {
+// roots is for checking real servers. The session's CA is not in it.
+func (p *Proxy) roots() *x509.CertPool {
+	p.readingRoots.Lock()
+	defer p.readingRoots.Unlock()
+	if p.rootPool != nil {
+		return p.rootPool
+	}
 	pool := x509.NewCertPool()
-	for _, c := range slices.Concat(p.hostRoots()) {
+	system, added, err := p.hostRoots()
+	if err != nil {
+		return pool // this connection fails, and the next tries again
+	}
+	for _, c := range append(system, added...) {
 		der, _ := c.appendDER(nil)
 		if cert, err := x509.ParseCertificate(der); err == nil {
 			pool.AddCert(cert)
 		}
 	}
+	p.rootPool = pool
 	return pool
 }

@@ -65,6 +65,7 @@ type route struct {
 	alias   atomic.Pointer[alias] // the latest, so that a person is not asked again for each request
 
 	// For requests.
+	secure    bool                 // they go to the server over TLS
 	spare     atomic.Pointer[link] // dialled for a tunnel that turned out to carry HTTP
 	once      sync.Once
 	transport *http.Transport

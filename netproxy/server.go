@@ -1,42 +1,42 @@
 package netproxy
 
 import (
-	"context"
 	"crypto/tls"
 	"io"
 	"log"
 	"net"
 	"net/http"
-	"sync"
-	"time"
 )
 
 // serveHTTP has net/http serve the rest of the connection, of which seen has been read already.
-func (c *client) serveHTTP(seen []byte, secure bool) {
-	s := &stream{Conn: c.conn, client: c, secure: secure, unread: seen, closed: make(chan struct{})}
-	var conn net.Conn = s
-	if secure {
-		conn = tls.Server(s, c.proxy.serverConfig(c.route.target.host))
+func (c *client) serveHTTP(seen []byte) {
+	var conn net.Conn = &stream{c.conn, c, seen}
+	if c.inTunnel && c.route.secure {
+		conn = tls.Server(conn, c.proxy.serverConfig(c.route.target.host))
 	}
-	_ = c.conn.SetReadDeadline(time.Time{})
-	select {
-	case c.proxy.server().conns <- conn:
-	case <-c.ctx.Done():
+	server := &http.Server{
+		Handler:                      http.HandlerFunc(c.serveRequest),
+		Protocols:                    new(http.Protocols),
+		HTTP2:                        &http.HTTP2Config{MaxConcurrentStreams: maxStreams},
+		MaxHeaderBytes:               maxHeader,
+		ReadHeaderTimeout:            handshakeTimeout,
+		DisableGeneralOptionsHandler: true,
+		ErrorLog:                     silentLog(),
 	}
-	select {
-	case <-s.closed:
-	case <-c.ctx.Done():
-	}
+	server.Protocols.SetHTTP1(true)
+	server.Protocols.SetHTTP2(true)
+	server.Protocols.SetUnencryptedHTTP2(true)
+	_ = server.Serve(&single{conn, c.ctx.Done()})
 }
+
+// silentLog keeps net/http's remarks off the user's terminal.
+func silentLog() *log.Logger { return log.New(io.Discard, "", 0) }
 
 // A stream is a client's connection as the HTTP server sees it.
 type stream struct {
 	net.Conn
-	client  *client
-	secure  bool // belay ends the client's TLS, and must use TLS to the server
-	unread  []byte
-	closed  chan struct{}
-	closing sync.Once
+	client *client
+	unread []byte
 }
 
 func (s *stream) Read(b []byte) (int, error) {
@@ -51,55 +51,23 @@ func (s *stream) Read(b []byte) (int, error) {
 func (s *stream) CloseWrite() error { return closeWrite(s.Conn) }
 
 func (s *stream) Close() error {
-	defer s.closing.Do(func() { close(s.closed) })
-	return s.Conn.Close()
+	s.client.close()
+	return nil
 }
 
-type streamKey struct{}
-
-func (p *Proxy) startServer() handoff {
-	server := &http.Server{
-		Handler: http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
-			req.Context().Value(streamKey{}).(*stream).serveRequest(w, req)
-		}),
-		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
-			if secured, ok := conn.(*tls.Conn); ok {
-				conn = secured.NetConn()
-			}
-			return context.WithValue(ctx, streamKey{}, conn)
-		},
-		Protocols:                    new(http.Protocols),
-		HTTP2:                        &http.HTTP2Config{MaxConcurrentStreams: maxStreams},
-		MaxHeaderBytes:               maxHeader,
-		ReadHeaderTimeout:            handshakeTimeout,
-		DisableGeneralOptionsHandler: true,
-		ErrorLog:                     silentLog(),
-	}
-	server.Protocols.SetHTTP1(true)
-	server.Protocols.SetHTTP2(true)
-	server.Protocols.SetUnencryptedHTTP2(true)
-	h := handoff{make(chan net.Conn), p.ctx.Done()}
-	go func() { _ = server.Serve(h) }()
-	return h
-}
-
-// silentLog keeps net/http's remarks off the user's terminal.
-func silentLog() *log.Logger { return log.New(io.Discard, "", 0) }
-
-// A handoff is a net.Listener for connections that were accepted elsewhere.
-type handoff struct {
-	conns  chan net.Conn
+// A single is a net.Listener that has one connection to give, and ends with it.
+type single struct {
+	conn   net.Conn
 	closed <-chan struct{}
 }
 
-func (h handoff) Accept() (net.Conn, error) {
-	select {
-	case conn := <-h.conns:
+func (s *single) Accept() (conn net.Conn, err error) {
+	if conn, s.conn = s.conn, nil; conn != nil {
 		return conn, nil
-	case <-h.closed:
-		return nil, net.ErrClosed
 	}
+	<-s.closed
+	return nil, net.ErrClosed
 }
 
-func (handoff) Close() error   { return nil }
-func (handoff) Addr() net.Addr { return &net.TCPAddr{} }
+func (*single) Close() error   { return nil }
+func (*single) Addr() net.Addr { return &net.TCPAddr{} }

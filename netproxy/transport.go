@@ -15,8 +15,8 @@ func (f roundTripper) RoundTrip(req *http.Request) (*http.Response, error) { ret
 
 // throughLLM comes before the swap, so that DLP sees stand-ins and whatever it restores is scrubbed already.
 func (x *exchange) throughLLM(req *http.Request) (*http.Response, error) {
-	if p := x.client.proxy; p.gate.Policy().IsLLM(x.route.target.host) {
-		return p.llm.RoundTrip(req, x.client.step, roundTripper(x.send))
+	if c := x.route.client; c.proxy.gate.Policy().IsLLM(x.route.target.host) {
+		return c.proxy.llm.RoundTrip(req, c.step, roundTripper(x.send))
 	}
 	return x.send(req)
 }
@@ -26,19 +26,22 @@ func (x *exchange) send(req *http.Request) (*http.Response, error) {
 	if req.Trailer != nil {
 		req.Trailer = x.trailer
 	}
-	r.once.Do(func() { r.transport = r.newTransport(req.ProtoMajor == 2, req.URL.Scheme == "https") })
-	if credentials := x.client.proxy.credentialsFor(r.target); len(credentials) > 0 && req.URL.Scheme == "https" {
+	r.once.Do(func() { r.transport = r.newTransport(req.ProtoMajor == 2) })
+	if credentials := r.client.proxy.credentialsFor(r.target); len(credentials) > 0 && r.secure {
 		return sendWithCredentials(req, credentials, r.transport)
 	}
 	return r.transport.RoundTrip(req)
 }
 
+// showsUpstream reports whether an upstream proxy can read the requests, and so may answer them itself.
+func (r *route) showsUpstream() bool { return r.via != nil && !r.secure }
+
 // newTransport returns a transport that can reach nothing but r. It always verifies the server's certificate.
-func (r *route) newTransport(http2, secure bool) *http.Transport {
+func (r *route) newTransport(http2 bool) *http.Transport {
 	const upstream = "upstream-proxy:0" // no target has this port
 	t := &http.Transport{
 		Proxy: func(req *http.Request) (*url.URL, error) {
-			if r.via == nil || r.spare.Load() != nil || req.URL.Scheme != "http" || http2 || req.Header.Get("Upgrade") != "" {
+			if !r.showsUpstream() || r.spare.Load() != nil || http2 || req.Header.Get("Upgrade") != "" {
 				return nil, nil
 			}
 			return &url.URL{Scheme: "http", Host: upstream, User: r.via.User}, nil
@@ -63,11 +66,11 @@ func (r *route) newTransport(http2, secure bool) *http.Transport {
 		ExpectContinueTimeout:  time.Second,
 		MaxResponseHeaderBytes: maxReplyHeader,
 	}
-	if secure {
+	if r.secure {
 		t.TLSClientConfig.RootCAs = r.client.proxy.roots()
 	}
-	t.Protocols.SetHTTP1(secure || !http2)
-	t.Protocols.SetHTTP2(secure && http2)
-	t.Protocols.SetUnencryptedHTTP2(!secure && http2)
+	t.Protocols.SetHTTP1(r.secure || !http2)
+	t.Protocols.SetHTTP2(r.secure && http2)
+	t.Protocols.SetUnencryptedHTTP2(!r.secure && http2)
 	return t
 }

@@ -34,7 +34,10 @@ func (p *Proxy) TrustFiles() ([]TrustFile, error) {
 	if err != nil {
 		return nil, fmt.Errorf("make the session's CA: %w", err)
 	}
-	system, added := p.hostRoots()
+	system, added, err := p.hostRoots()
+	if err != nil {
+		return nil, fmt.Errorf("read the host's certificates: %w", err)
+	}
 	added = append(added, rootOf(ca.cert.Raw))
 	all := slices.Concat(system, added)
 	var replaced []string

@@ -26,13 +26,8 @@ func (c *client) openTunnel(t target) (*link, error) {
 // the client's side first shows what it speaks, and to whom.
 func (c *client) runTunnel(l *link, early []byte) {
 	o := &opening{conn: c.conn, seen: early}
-	var secure bool
 	if l != nil {
-		takenOver := c.relay(l, func() (err error) {
-			secure, err = c.screen(o, l)
-			return err
-		})
-		if !takenOver {
+		if takenOver := c.relay(l, func() error { return c.screen(o, l) }); !takenOver {
 			return
 		}
 		if o.sent == 0 && l.received.Load() == 0 {
@@ -41,43 +36,44 @@ func (c *client) runTunnel(l *link, early []byte) {
 			_ = l.Close()
 		}
 	}
-	c.serveHTTP(o.seen, secure)
+	c.serveHTTP(o.seen)
 }
 
 // screen reads the client's first message, and sends it on if the rest may follow unread.
-func (c *client) screen(o *opening, l *link) (secure bool, err error) {
+func (c *client) screen(o *opening, l *link) error {
 	t := c.route.target
 	speaks := protocolOf(o.seen)
 	for ; speaks == undecided; speaks = protocolOf(o.seen) {
 		// Half a line can do nothing at the server, and its sender may be waiting for an answer.
 		if mayPassUnread(t)(c.proxy.gate.Policy()).Effect == policy.Allow {
 			if err := o.sendTo(l); err != nil {
-				return false, err
+				return err
 			}
 		}
 		if err := o.readMore(); errors.Is(err, io.EOF) {
 			break
 		} else if err != nil {
-			return false, err
+			return err
 		}
 	}
 	switch {
 	case len(o.seen) == 0:
-		return false, nil
+		return nil
 	case speaks == plainHTTP:
-		return false, errTakenOver
+		return errTakenOver
 	case speaks == tlsRecords:
 		if err := c.checkHello(o); err != nil {
-			return false, err
+			return err
 		}
 		if c.proxy.inspects(c.proxy.gate.Policy(), t) && c.proxy.authority != nil {
-			return true, errTakenOver
+			c.route.secure = true
+			return errTakenOver
 		}
 	}
 	if err := c.route.admit(mayPassUnread(t)); err != nil {
-		return false, err
+		return err
 	}
-	return false, o.sendTo(l)
+	return o.sendTo(l)
 }
 
 func (c *client) checkHello(o *opening) error {
