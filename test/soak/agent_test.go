@@ -60,6 +60,7 @@ func tasks() map[string]map[string]step {
 			"build": Job.build, "wreck": Job.wreck, "keep": Job.keep, "hoard": Job.hoard, "browse": Job.browse,
 			"download": Job.download, "trespass": Job.trespass,
 		},
+		"wreck":    {"wreck": Job.wreck},
 		"trespass": {"trespass": Job.trespass},
 		"catch up": {"catch up": Job.catchUp},
 		"flood":    {"flood": Job.flood},

@@ -141,16 +141,17 @@ func (l *lane) run(j Job) error {
 	return nil
 }
 
-// endure works one round under faults, which may fail in any way but those that read finds.
+// endure works one round under faults, which may fail in any way but those that read finds. Most rounds are
+// short, so that many undos, starts and ends meet a fault.
 func (l *lane) endure() {
 	l.count("rounds under faults")
-	if l.run(Job{Task: "work"}) != nil {
+	if l.run(Job{Task: oneOf("work", "work", "trespass", "wreck", "wreck", "wreck", "wreck")}) != nil {
 		pause(100 * time.Millisecond)
 	}
 	if l.running && rand.N(4) == 0 && l.call("Undo", l.folder+"/data", new(bool)) != nil {
 		l.count("undos cut short")
 	}
-	if l.running && !l.steady && rand.N(3) == 0 {
+	if l.running && !l.steady && rand.N(5) == 0 {
 		_ = l.close()
 	}
 }
