@@ -80,7 +80,7 @@ func (e *Event) Describe() string {
 	if len(facts) > 0 {
 		line += " (" + strings.Join(facts, ", ") + ")"
 	}
-	if e.Reason != "" && (e.Decision == Deny || e.Kind == Session || e.Kind == Approval || e.Kind == LLM) {
+	if e.Reason != "" && (e.Decision == Deny || e.Kind == Session || e.Kind == Approval || e.Kind == LLM || e.Kind == Exec && e.Op == OpEnd) {
 		line += ": " + text.Safe(e.Reason)
 	}
 	return line

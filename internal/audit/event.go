@@ -34,7 +34,7 @@ const (
 	OpEnd     = "end"     // session; exec: a step's own command has ended
 	OpReload  = "reload"  // session: the policy changed, or could not
 	OpLimit   = "limit"   // session: a limit was reached
-	OpDropped = "dropped" // session: the log was full
+	opDropped = "dropped" // session: the log was full
 
 	OpStep  = "step"  // exec: a step begins with this command
 	OpAgent = "agent" // exec: a step begins that is the agent's own work
@@ -45,7 +45,7 @@ const (
 	OpCreate = "create"
 	OpDelete = "delete"
 	OpRename = "rename"
-	OpLink   = "link"
+	opLink   = "link"
 
 	OpRequest = "request" // net: one HTTP request within a connection
 	OpProbe   = "probe"   // syscall: one that programs try at start and do without

@@ -16,8 +16,7 @@ const (
 	// An event waits this long for others to share its write. It is all that kill -9 can lose, apart from
 	// the counts of repeats.
 	writeDelay = 50 * time.Millisecond
-	batchSize  = 256  // this many do not wait
-	maxQueued  = 1024 // a queue that still grows is written by the goroutine that filled it
+	maxQueued  = 1024 // this many do not wait: the goroutine that filled the queue writes it
 )
 
 // Log writes one session's events. Any goroutine may use it.
@@ -105,8 +104,6 @@ func (l *Log) schedule() {
 	wait := writeDelay
 	if len(l.queue) == 0 {
 		wait = foldWindow
-	} else if len(l.queue) >= batchSize {
-		wait = time.Nanosecond
 	}
 	if l.wait == 0 || wait < l.wait {
 		l.wait = wait
@@ -142,7 +139,7 @@ func (l *Log) write(batch []Event) {
 	l.copy.append(lines)
 	if l.store.append(lines) {
 		l.store.append(l.encode([]Event{l.Clean(Event{
-			Kind: Session, Op: OpDropped, Reason: "the log is full, so some of the middle of this session was dropped",
+			Kind: Session, Op: opDropped, Reason: "the log is full, so some of the middle of this session was dropped",
 		})}))
 	}
 }

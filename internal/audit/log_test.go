@@ -139,8 +139,8 @@ func TestAFloodKeepsTheStartAndTheEndWithinBounds(t *testing.T) {
 	has := func(op, target string) bool {
 		return slices.ContainsFunc(events, func(e Event) bool { return e.Op == op && e.Target == target })
 	}
-	if len(lines) > 4*200<<10 || !has(OpCreate, "0") || !has(OpCreate, "19999") || !has(OpDropped, "") {
-		t.Errorf("%d bytes; first %v, last %v, told %v", len(lines), has(OpCreate, "0"), has(OpCreate, "19999"), has(OpDropped, ""))
+	if len(lines) > 4*200<<10 || !has(OpCreate, "0") || !has(OpCreate, "19999") || !has(opDropped, "") {
+		t.Errorf("%d bytes; first %v, last %v, told %v", len(lines), has(OpCreate, "0"), has(OpCreate, "19999"), has(opDropped, ""))
 	}
 }
 

@@ -103,7 +103,7 @@ func (t *Tally) file(e *Event) {
 		t.change(e.Target, created)
 	case OpDelete:
 		t.change(e.Target, deleted)
-	case OpLink:
+	case opLink:
 		t.change(e.To, created)
 	case OpRename:
 		// The event does not say whether the new name was taken. A file made for the purpose is how editors save.

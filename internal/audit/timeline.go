@@ -33,6 +33,7 @@ type Step struct {
 	program string // the base name of what it ran
 	status  *int
 	ms      float64
+	failure string // why the command could not start
 }
 
 // Add takes the next event of the session.
@@ -66,7 +67,7 @@ func (s *Step) add(e *Event) {
 			s.program = path.Base(e.Args[0])
 		}
 	} else if e.Kind == Exec && e.Op == OpEnd {
-		s.status, s.ms = e.Status, e.Milliseconds
+		s.status, s.ms, s.failure = e.Status, e.Milliseconds, e.Reason
 	}
 }
 
@@ -119,6 +120,9 @@ func (s *Step) Outcome() string {
 	var facts []string
 	if s.status != nil {
 		facts = append(facts, "exit "+strconv.Itoa(*s.status))
+	}
+	if s.failure != "" {
+		facts = append(facts, text.Safe(s.failure))
 	}
 	if s.ms > 0 {
 		facts = append(facts, duration(s.ms))

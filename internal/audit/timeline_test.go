@@ -138,3 +138,12 @@ func TestASessionIsKnownByItsCommand(t *testing.T) {
 		t.Error(got)
 	}
 }
+
+func TestAStepSaysWhyItsCommandCouldNotStart(t *testing.T) {
+	var step Step
+	end := &Event{Kind: Exec, Op: OpEnd, Target: "absent", Status: new(127), Reason: "absent: command not found"}
+	step.add(end)
+	if step.Outcome() != "exit 127, absent: command not found" || !strings.HasSuffix(end.Describe(), ": command not found") {
+		t.Error(step.Outcome(), end.Describe())
+	}
+}

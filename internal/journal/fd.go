@@ -109,7 +109,7 @@ func copyData(dst, src int, off, length int64) error {
 
 // list lists a folder, unsorted. One that cannot be read counts as empty, unless that is for a shortage.
 func list(dir string) ([]string, error) {
-	f, err := os.Open(dir)
+	f, err := os.OpenFile(dir, os.O_RDONLY|unix.O_DIRECTORY, 0)
 	if err != nil {
 		return nil, Shortage(err)
 	}

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"maps"
 	"runtime"
 	"slices"
 	"testing"
@@ -80,6 +81,9 @@ func TestSessionsCanBeUndoneAfterKillsAndAFullDisk(t *testing.T) {
 		t.Skip("it knows the registers of amd64 only")
 	}
 	forSeeds(t, 15, func(m *monkey) {
+		if m.large = m.rand.IntN(5) == 0; m.large {
+			m.onHost(10)
+		}
 		before := m.snap().ForGit()
 		var sessions []string
 		for range 3 {
@@ -160,4 +164,20 @@ func TestWantOfDescriptorsIsNotTakenForAbsence(t *testing.T) {
 	if w.must(unix.Setrlimit(unix.RLIMIT_NOFILE, &usual)); !errors.Is(err, unix.EMFILE) {
 		t.Errorf("got %+v, %v", plan, err)
 	}
+}
+
+func TestStepsCanBeUndoneOneByOneAndByPath(t *testing.T) {
+	forSeeds(t, 30, func(m *monkey) {
+		m.large = m.rand.IntN(5) == 0
+		m.steps(6)
+		m.letGo()
+		for _, step := range slices.Backward(slices.Sorted(maps.Keys(m.before))) {
+			if _, err := m.undo(Selection{Step: step}, false, everyName()...); !errors.Is(err, ErrNothing) {
+				m.must(err)
+			}
+			if diff := m.before[step].ForGit().Diff(m.snap().ForGit()); diff != "" {
+				m.Fatalf("step %d: %s\nthe journal:\n%s", step, diff, m.records())
+			}
+		}
+	})
 }

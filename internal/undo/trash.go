@@ -13,7 +13,6 @@ import (
 	"github.com/belay-sandbox/belay/internal/hint"
 	"github.com/belay-sandbox/belay/internal/journal"
 	"github.com/belay-sandbox/belay/internal/state"
-	"github.com/belay-sandbox/belay/internal/text"
 )
 
 // ErrNotInTrash says that no entry has the path or ID.
@@ -174,7 +173,7 @@ func (t *Trash) Find(arg, name string) ([]Entry, error) {
 		}
 	}
 	if beneath = t.missing(beneath); len(beneath) == 0 {
-		return nil, hint.Errorf("`belay trash list` shows what is", "%s is %w", text.Safe(arg), ErrNotInTrash)
+		return nil, hint.Errorf("`belay trash list` shows what is", "%q is %w", arg, ErrNotInTrash)
 	}
 	return beneath, nil
 }
