@@ -45,7 +45,8 @@ const (
 	maxBackoff = 128 // requests to go without spinning, when it has not been paying
 
 	// A goroutine that runs for 10 ms is preempted, after which Go's monitor thread wakes every 20 µs for a while.
-	yieldEvery = 32
+	// Yielding wakes another thread too, so it is done no more often than that calls for.
+	yieldTime = 6 * time.Millisecond
 
 	stallTime = time.Millisecond
 	restTime  = time.Second
@@ -58,6 +59,8 @@ func newDevice(fd int, fs *fileSystem) *device {
 	}
 	d.gone, d.end = context.WithCancel(context.Background())
 	d.conn, _ = d.file.SyscallConn() // fails only for a nil file
+	// Only after NewFile, which would otherwise have Go's poller woken by every request. A failure only costs time.
+	_ = unix.SetNonblock(fd, true)
 	return d
 }
 
@@ -106,24 +109,20 @@ func (d *device) work(w *worker) bool {
 	defer d.active.Add(-1)
 	var c call
 	var spinner spinner
+	yielded := time.Now()
 	for d.waiting.CompareAndSwap(0, 1) {
-		if d.crew > 0 {
-			spinner.wait(d.pending)
-		}
-		size, err := unix.Read(d.fd, w.request)
+		size, err := d.receive(w.request, &spinner)
 		d.waiting.Store(0)
-		if errors.Is(err, unix.EINTR) || errors.Is(err, unix.ENOENT) {
-			continue
-		} else if err != nil {
+		if err != nil {
 			d.end()
 			return false
 		}
-		taken := d.taken.Add(1)
+		d.taken.Add(1)
 		if !d.watching.Swap(true) {
 			d.users.Add(1)
 			go d.watch()
 		}
-		if d.active.Load() < d.crew && d.pending() {
+		if d.active.Load() < d.crew && d.await(0) {
 			_ = d.summon() // the queue only moves more slowly without
 		}
 		c = call{fileSystem: d.fs, worker: w, borrowed: c.borrowed[:0], deferred: c.deferred[:0]}
@@ -132,8 +131,9 @@ func (d *device) work(w *worker) bool {
 		if reply := c.answer(); reply != nil {
 			_, _ = unix.Write(d.fd, reply) // fails if the kernel has given up on the request
 		}
-		if taken%yieldEvery == 0 {
+		if time.Since(yielded) > yieldTime {
 			runtime.Gosched()
+			yielded = time.Now()
 		}
 	}
 	return true
@@ -168,8 +168,9 @@ func (d *device) rest() (summoned bool) {
 	return false
 }
 
-func (d *device) pending() bool {
-	ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(d.fd), Events: unix.POLLIN}}, 0)
+// await reports whether a request is there within a timeout as for poll(2).
+func (d *device) await(timeout int) bool {
+	ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(d.fd), Events: unix.POLLIN}}, timeout)
 	return ready > 0
 }
 
@@ -193,22 +194,26 @@ func (d *device) watch() {
 	}
 }
 
-// A spinner waits briefly without sleeping, and less and less often while that fails, as on a busy machine.
-type spinner struct{ skip, backoff int }
-
-func (s *spinner) wait(ready func() bool) {
-	if s.skip > 0 {
-		s.skip--
-		return
-	}
-	if ready() {
-		return
-	}
-	for start := time.Now(); time.Since(start) < spinTime; {
-		if ready() {
-			s.backoff /= 2
-			return
+// receive waits for a request. At first it does so without sleeping, but less and less often while that fails, as
+// on a busy machine.
+func (d *device) receive(buf []byte, s *spinner) (int, error) {
+	spin := d.crew > 0 && s.skip == 0
+	for start, tries := time.Now(), 0; ; tries++ {
+		size, err := unix.Read(d.fd, buf)
+		switch {
+		case !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINTR):
+			if spin && tries > 0 {
+				s.backoff /= 2
+			}
+			s.skip = max(s.skip-1, 0)
+			return size, err
+		case !spin:
+			d.await(-1)
+		case time.Since(start) > spinTime:
+			spin, s.skip, s.backoff = false, s.backoff+1, min(2*s.backoff+1, maxBackoff)
 		}
 	}
-	s.skip, s.backoff = s.backoff, min(2*s.backoff+1, maxBackoff)
 }
+
+// A spinner counts the requests to go without spinning: now, and after its next failure.
+type spinner struct{ skip, backoff int }
