@@ -68,7 +68,7 @@ func (c *call) attempt(op func() error) error {
 		c.renames.RLock()
 		defer c.renames.RUnlock()
 	}
-	if c.closed {
+	if c.life.Err() != nil {
 		return unix.ENOTCONN
 	}
 	defer c.giveBack(0)
@@ -104,7 +104,7 @@ func (c *call) step() uint64 {
 
 // submit hands a refusal to the gate, which logs and explains it, or asks. A yes lasts as long as the call's handle.
 func (c *call) submit(r *refusal) error {
-	ctx, stop := context.WithCancel(context.Background())
+	ctx, stop := context.WithCancel(c.life)
 	defer stop()
 	if r.decision.Effect == policy.Ask {
 		for _, n := range []*node{c.node, c.other} { // the kernel keeps them locked meanwhile
@@ -113,7 +113,9 @@ func (c *call) submit(r *refusal) error {
 				defer func() { go f.unhold(n) }() // it may need the lock that this request holds
 			}
 		}
-		go c.fileSystem.stopWhenAbandoned(ctx, stop, c.pid)
+		if c.Proc != nil {
+			go stopWhenAbandoned(ctx, stop, c.Proc, c.pid)
+		}
 	}
 	if !c.Gate.Admit(ctx, r.decision, audit.Event{Kind: audit.File, Step: c.step(), Op: r.op, Target: r.target, To: r.to}) {
 		if ctx.Err() != nil {
@@ -132,15 +134,10 @@ func (c *call) submit(r *refusal) error {
 
 // stopWhenAbandoned withdraws a question whose process is being killed, for it cannot die until it has a reply.
 // INTERRUPT does not tell: it comes only for the first signal, and for harmless ones too, such as Go's scheduler's.
-func (f *fileSystem) stopWhenAbandoned(ctx context.Context, stop func(), pid uint32) {
-	defer stop()
-	for f.Proc == nil || !toldToStop(f.Proc(), pid) {
-		select {
-		case <-ctx.Done():
-			return
-		case <-f.done:
-			return
-		case <-time.After(50 * time.Millisecond):
+func stopWhenAbandoned(ctx context.Context, stop func(), proc func() int, pid uint32) {
+	for pause(ctx, 50*time.Millisecond) {
+		if toldToStop(proc(), pid) {
+			stop()
 		}
 	}
 }

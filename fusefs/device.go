@@ -1,7 +1,6 @@
 package fusefs
 
 import (
-	"context"
 	"errors"
 	"os"
 	"runtime"
@@ -22,16 +21,13 @@ import (
 type device struct {
 	fd      int
 	file    *os.File
-	conn    syscall.RawConn // keeps fd open during a notification
+	conn    syscall.RawConn // keeps fd open while it is in use
 	fs      *fileSystem
 	workers sync.Map // of *worker
 
-	users           atomic.Int32 // goroutines that need fd
 	active, waiting atomic.Int32 // workers that are not resting; of those, the one waiting for a request
 	taken           atomic.Uint64
 	watching        atomic.Bool
-	gone            context.Context // ends with the mount
-	end             func()
 	summons         chan struct{}
 	crew            int32 // how many may be active merely because requests are queueing
 }
@@ -57,7 +53,6 @@ func newDevice(fd int, fs *fileSystem) *device {
 		fd: fd, file: os.NewFile(uintptr(fd), "/dev/fuse"), fs: fs,
 		summons: make(chan struct{}), crew: int32(min(runtime.GOMAXPROCS(0)/2, 8)),
 	}
-	d.gone, d.end = context.WithCancel(context.Background())
 	d.conn, _ = d.file.SyscallConn() // fails only for a nil file
 	// Only after NewFile, which would otherwise have Go's poller woken by every request. A failure only costs time.
 	_ = unix.SetNonblock(fd, true)
@@ -78,23 +73,20 @@ func (d *device) summon() error {
 		d.active.Add(-1)
 		return err
 	}
-	d.users.Add(1)
 	go func() {
-		defer d.leave()
 		w := &worker{request: buf[:transferSize], reply: buf[transferSize:]}
 		d.workers.Store(w, nil)
-		defer d.workers.Delete(w)
-		for d.work(w) && d.rest() {
+		for more := true; more; more = d.rest() {
+			var gone error
+			_ = d.conn.Control(func(uintptr) { gone = d.work(w) }) // fails once another worker has found it gone
+			if d.active.Add(-1); gone != nil {
+				d.file.Close()
+			}
 		}
+		d.workers.Delete(w)
 		_ = unix.Munmap(buf)
 	}()
 	return nil
-}
-
-func (d *device) leave() {
-	if d.users.Add(-1) == 0 {
-		d.file.Close()
-	}
 }
 
 // relieve is called by a request that is about to wait, so that the next need not wait for watch to notice.
@@ -104,9 +96,8 @@ func (d *device) relieve() {
 	}
 }
 
-// work serves requests until another worker is free to, and reports whether the mount is still there.
-func (d *device) work(w *worker) bool {
-	defer d.active.Add(-1)
+// work serves requests until another worker is free to. It fails when the mount is gone.
+func (d *device) work(w *worker) error {
 	var c call
 	var spinner spinner
 	yielded := time.Now()
@@ -114,12 +105,10 @@ func (d *device) work(w *worker) bool {
 		size, err := d.receive(w.request, &spinner)
 		d.waiting.Store(0)
 		if err != nil {
-			d.end()
-			return false
+			return err
 		}
 		d.taken.Add(1)
 		if !d.watching.Swap(true) {
-			d.users.Add(1)
 			go d.watch()
 		}
 		if d.active.Load() < d.crew && d.await(0) {
@@ -136,7 +125,7 @@ func (d *device) work(w *worker) bool {
 			yielded = time.Now()
 		}
 	}
-	return true
+	return nil
 }
 
 // A worker serves one request at a time.
@@ -163,7 +152,7 @@ func (d *device) rest() (summoned bool) {
 	case <-d.summons:
 		return true
 	case <-time.After(restTime):
-	case <-d.gone.Done():
+	case <-d.fs.life.Done():
 	}
 	return false
 }
@@ -177,7 +166,6 @@ func (d *device) await(timeout int) bool {
 // watch summons a worker whenever all are held up: by a person, a lock, the disk, or a notification that needs
 // another request answered first. It ends when the mount falls idle.
 func (d *device) watch() {
-	defer d.leave()
 	for {
 		before := d.taken.Load()
 		time.Sleep(stallTime)
@@ -201,7 +189,7 @@ func (d *device) receive(buf []byte, s *spinner) (int, error) {
 	for start, tries := time.Now(), 0; ; tries++ {
 		size, err := unix.Read(d.fd, buf)
 		switch {
-		case !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINTR):
+		case !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINTR) && !errors.Is(err, unix.ENOENT):
 			if spin && tries > 0 {
 				s.backoff /= 2
 			}

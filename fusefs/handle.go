@@ -53,7 +53,7 @@ func (c *call) register(h *handle, out *fuse.OpenOut) (cold bool) {
 	out.Fh, h.approved = c.lastID, c.approved
 	cold = !n.cached && len(n.handles) == 0 && n.watched()
 	c.handles[out.Fh], n.handles = h, append(n.handles, h)
-	c.watcher.pollIfUnwatched(n)
+	c.pollIfUnwatched(n)
 
 	// What is only written need not be copied into a second cache. That also stops the kernel splitting
 	// unaligned writes in two.

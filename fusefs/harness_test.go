@@ -51,6 +51,7 @@ func TestMain(m *testing.M) {
 		if slices.ContainsFunc(os.Args, func(arg string) bool { return strings.HasPrefix(arg, "-test.fuzz") }) {
 			os.Exit(m.Run()) // fuzzing mounts nothing, and its workers talk through inherited descriptors
 		}
+		testenv.SkipAllInside()
 		if err := cmd.Run(); cmd.ProcessState == nil {
 			log.Fatal("the tests need a mount namespace: ", err)
 		}

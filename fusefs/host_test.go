@@ -267,12 +267,26 @@ func TestWALDatabaseWrittenFromAllSidesLosesNoCommit(t *testing.T) {
 	equal(t, fmt.Sprint("rows after ", committed), count, fmt.Sprint(committed[0]+committed[1]+committed[2]+committed[3], "\nok"))
 }
 
-func FuzzParseEvents(f *testing.F) {
+func sampleEvent() []byte {
 	record := make([]byte, 56)
 	binary.NativeEndian.PutUint32(record, 56)
+	binary.NativeEndian.PutUint16(record[6:], 24)
 	binary.NativeEndian.PutUint32(record[36:], 8)
-	copy(record[52:], "a")
-	f.Add(record)
+	record[4], record[24], record[52] = unix.FANOTIFY_METADATA_VERSION, unix.FAN_EVENT_INFO_TYPE_DFID_NAME, 'a'
+	return record
+}
+
+func TestEventOfAnUnknownFormRechecksEverything(t *testing.T) {
+	equal(t, "name in the known form", parseEvents(sampleEvent())[0].base, "a")
+	for what, offset := range map[string]int{"version": 4, "header length": 6, "kind of record": 24} {
+		record := sampleEvent()
+		record[offset]++
+		equal(t, "folder with another "+what, parseEvents(record)[0].folder, "")
+	}
+}
+
+func FuzzParseEvents(f *testing.F) {
+	f.Add(sampleEvent())
 	f.Fuzz(func(t *testing.T, data []byte) {
 		for _, e := range parseEvents(data) {
 			if strings.Contains(e.base, "\x00") {

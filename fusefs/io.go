@@ -31,7 +31,7 @@ func (c *call) write(in *fuse.WriteIn, data []byte, out *fuse.WriteOut) error {
 	h, mapped := c.handle, in.WriteFlags&fuse.WRITE_CACHE != 0
 	h.node.change.Lock()
 	defer h.node.change.Unlock()
-	if err := c.mayModify(h); err != nil {
+	if err := c.beginChange(h); err != nil {
 		return err
 	}
 	offset, length, written := int64(in.Offset), int64(len(data)), 0
@@ -72,7 +72,7 @@ func (c *call) fallocate(in *fuse.FallocateIn) error {
 	}
 	h.node.change.Lock()
 	defer h.node.change.Unlock()
-	if err := c.mayModify(h); err != nil {
+	if err := c.beginChange(h); err != nil {
 		return err
 	}
 	return c.modify(h, func(path string) error {
@@ -121,11 +121,26 @@ func (f *fileSystem) examine(h *handle) error {
 	return err
 }
 
-func (c *call) mayModify(h *handle) error {
-	if err := c.examine(h); err != nil {
+// beginChange judges a change of content through h.
+func (c *call) beginChange(h *handle) error {
+	st, err := stat(h.fd, "")
+	if err != nil {
 		return err
 	}
-	return c.mayUse(h, policy.Write)
+	c.observe(h.node, &st)
+	if err := c.mayUse(h, policy.Write); err != nil {
+		return err
+	}
+	return c.clearSetID(h, uint32(st.Mode))
+}
+
+// clearSetID does what the host's kernel does on a write, but not on one made by a supervisor that is root.
+func (c *call) clearSetID(h *handle, mode uint32) error {
+	if mode&setID == 0 {
+		return nil
+	}
+	path, saved := c.changePaths(h.node)
+	return journaled(c.Journal.SetAttr(c.step(), h.fd, saved, func() error { return unix.Fchmod(h.fd, mode&^setID) }), "write", path)
 }
 
 // truncate sets the size of a file that the call may write.

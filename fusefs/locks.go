@@ -90,8 +90,7 @@ func (c *call) setLock(in *fuse.LkIn, wait bool) error {
 			return err
 		}
 		c.kernel.relieve()
-		time.Sleep(delay)
-		if wait && c.worker.interrupted() || c.stopped.Load() || c.kernel.gone.Err() != nil {
+		if !pause(c.life, delay) || wait && c.worker.interrupted() {
 			return unix.EINTR // the kernel restarts the call if the signal allows
 		}
 	}
@@ -99,7 +98,7 @@ func (c *call) setLock(in *fuse.LkIn, wait bool) error {
 
 // catchUpWith makes everything that the last holder of a lock did visible to the next.
 func (f *fileSystem) catchUpWith(n *node, walIndex bool) {
-	f.watcher.catchUp()
+	f.group.drain(f.apply)
 	f.dropContent(n)
 	for _, suffix := range []string{"", "-wal"} {
 		if other := f.sibling(n, walIndexSuffix, suffix); walIndex && other != nil {

@@ -170,8 +170,7 @@ func (f *fileSystem) unindex(n *node) {
 	if n.folder != nil {
 		f.absentNames -= len(n.folder.absent)
 		n.folder.absent = nil
-		n.folder.dropDescriptor()
-		f.watcher.forget(n)
+		f.unwatch(n)
 	}
 }
 

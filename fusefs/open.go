@@ -90,7 +90,7 @@ func (c *call) unlessDisplaced(n *node, refusal error) error {
 
 // prepareToWrite puts an existing file under the journal's care.
 func (c *call) prepareToWrite(h *handle, mode uint32) (err error) {
-	path, saved := c.changePaths(h.node)
+	path, _ := c.currentPath(h.node)
 	if h.journal, err = c.Journal.Open(h.fd); err != nil {
 		return journaled(err, "write", path)
 	}
@@ -100,11 +100,7 @@ func (c *call) prepareToWrite(h *handle, mode uint32) (err error) {
 			return err
 		}
 	}
-	// The kernel would clear these bits on a write, but not on one made by a supervisor that is root.
-	if mode&setID != 0 {
-		err = c.Journal.SetAttr(c.step(), h.fd, saved, func() error { return unix.Fchmod(h.fd, mode&^setID) })
-	}
-	return journaled(err, "write", path)
+	return c.clearSetID(h, mode)
 }
 
 // preload stores a small file in the kernel's cache, saving the READ and the GETATTR that follows one.

@@ -130,6 +130,21 @@ func TestReadOnlyFileCanBeWrittenByItsMaker(t *testing.T) {
 	equal(t, "on the host", contentOf(m.out("object")), "cont")
 }
 
+func TestWriteClearsSetIDBitsThatTheHostSetAfterTheOpen(t *testing.T) {
+	m := newMount(t, setup{}, map[string]string{"tool": ""})
+	file := m.open(m.in("tool"), os.O_WRONLY)
+	for what, change := range map[string]func() error{
+		"write":    func() error { _, err := file.WriteString("x"); return err },
+		"truncate": func() error { return file.Truncate(9) },
+	} {
+		m.must(unix.Chmod(m.out("tool"), 0o6755))
+		m.must(change())
+		info, err := os.Stat(m.out("tool"))
+		m.must(err)
+		equal(t, "mode after "+what, info.Mode(), 0o755)
+	}
+}
+
 func TestModesFollowTheSandboxsUmaskAndNeverSetID(t *testing.T) {
 	m := newMount(t, setup{}, map[string]string{"host": ""})
 	m.must(unix.Chmod(m.out("host"), 0o4755))

@@ -192,7 +192,8 @@ func (m *message) handleID() (id uint64, ok bool) {
 	case opRead, opWrite, opFallocate, opFsync, opLseek, opFlush, opGetLock, opSetLock, opSetLockWait:
 		return binary.NativeEndian.Uint64(m.rest), true
 	case opSetAttr:
-		return in[fuse.SetAttrIn](m).GetFh()
+		fixed := in[fuse.SetAttrIn](m)
+		return fixed.Fh, fixed.Valid&fuse.FATTR_FH != 0 && fixed.Valid&fuse.FATTR_SIZE != 0
 	}
 	return 0, false
 }

@@ -76,7 +76,7 @@ func (c *call) listing(here place, after uint64) ([]listed, error) {
 	dir := here.parent
 	c.mu.Lock()
 	entries := dir.folder.listing
-	c.watcher.pollIfUnwatched(dir)
+	c.pollIfUnwatched(dir)
 	c.mu.Unlock()
 	if entries == nil || after == 0 {
 		var err error

@@ -156,7 +156,7 @@ func (c *call) openFolder(n *node) (int, error) {
 		if err != nil {
 			return -1, err
 		}
-		c.watcher.watch(n, fd)
+		c.watch(n, fd)
 		d = &descriptor{fd: fd, users: 1}
 		c.cacheDescriptor(n, d)
 	}
@@ -183,34 +183,24 @@ func (d *descriptor) release() {
 	}
 }
 
-// descriptorCache lists the folders that were opened last. The root is not in it, and stays open.
-type descriptorCache struct {
-	ring []*node
-	next int
-}
-
 func (f *fileSystem) cacheDescriptor(n *node, d *descriptor) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	cache := &f.descriptors
-	if oldest := cache.ring[cache.next]; oldest != nil {
-		oldest.folder.dropDescriptor()
+	if len(f.opened) == f.maxOpened {
+		f.opened[0].folder.dropDescriptor()
+		f.opened = f.opened[1:]
 	}
 	n.folder.dropDescriptor()
-	n.folder.descriptor = d
+	n.folder.descriptor, f.opened = d, append(f.opened, n)
 	d.users++
-	cache.ring[cache.next] = n
-	cache.next = (cache.next + 1) % len(cache.ring)
 }
 
 // dropDescriptors empties the cache, since a descriptor follows a folder wherever the host moves it. It needs f.mu.
 func (f *fileSystem) dropDescriptors() {
-	for _, n := range f.descriptors.ring {
-		if n != nil {
-			n.folder.dropDescriptor()
-		}
+	for _, n := range f.opened {
+		n.folder.dropDescriptor()
 	}
-	clear(f.descriptors.ring)
+	f.opened = nil
 }
 
 func (d *folder) dropDescriptor() {

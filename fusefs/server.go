@@ -7,6 +7,7 @@ package fusefs
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"maps"
 	"os"
@@ -52,23 +53,28 @@ type Config struct {
 }
 
 // A Server answers the requests of one mount.
-type Server struct{ fs *fileSystem }
+type Server struct {
+	fs   *fileSystem
+	once sync.Once
+}
 
 // fileSystem holds the state of a mount. Its locks nest in this order: renames, node.change, mu.
 type fileSystem struct {
 	Config
+	watcher
 	reserved reserved
 	folding  atomic.Pointer[bool] // see folds
 	kernel   *device
 	owner    fuse.Owner
 	pid      int
-	watcher  *watcher
-	done     chan struct{}
+	life     context.Context // ends with Close
+	end      func()
+
+	maxOpened, maxHandles int
 
 	// renames is held from a decision until its operation is over, for writing by whatever changes a path.
 	// So the path that was judged is the path that is used.
 	renames sync.RWMutex
-	closed  bool
 
 	mu          sync.Mutex // never held across a call that can block
 	root        *node
@@ -78,12 +84,9 @@ type fileSystem struct {
 	lastID      uint64
 	moves       uint64 // counts the folders that got or lost a name, to date cached paths
 	absentNames int
-	descriptors descriptorCache
-	maxHandles  int
+	opened      []*node // the folders that were opened last, oldest first. The root is not one, and stays open
 	retries     retries
 	routes      map[string]bool // see secureRoute
-
-	stopped atomic.Bool // Close has been called
 }
 
 // Serve starts answering on device, an open /dev/fuse that is already mounted, and takes ownership of it.
@@ -98,15 +101,16 @@ func serve(device int, cfg Config, mark markFunc) (*Server, error) {
 		unix.Close(device)
 		return nil, fmt.Errorf("opening %s: %w", cfg.Root, err)
 	}
-	server := &Server{f}
 	f.kernel = newDevice(device, f)
 	if err := f.kernel.summon(); err != nil {
 		f.kernel.file.Close()
-		server.Close()
+		f.close()
 		return nil, fmt.Errorf("starting the FUSE server: %w", err)
 	}
-	f.watcher.start()
-	return server, nil
+	go f.listen()
+	go f.poll()
+	go f.relayTouches()
+	return &Server{fs: f}, nil
 }
 
 func newFileSystem(cfg Config, mark markFunc) (*fileSystem, error) {
@@ -125,24 +129,26 @@ func newFileSystem(cfg Config, mark markFunc) (*fileSystem, error) {
 	}
 	available := int(min(limit.Cur, 1<<20))
 	f := &fileSystem{
-		Config:      cfg,
-		reserved:    reserved{cfg.beneathRoot(cfg.Hide), cfg.beneathRoot(cfg.Pin), cfg.beneathRoot(cfg.Freeze)},
-		owner:       fuse.Owner{Uid: uint32(os.Getuid()), Gid: uint32(os.Getgid())},
-		done:        make(chan struct{}),
-		pid:         os.Getpid(),
-		nodes:       map[uint64]*node{},
-		inodes:      map[inode]*node{},
-		handles:     map[uint64]*handle{},
-		routes:      map[string]bool{},
-		moves:       1,
-		descriptors: descriptorCache{ring: make([]*node, max(1, min(available/8, 128)))},
-		// The rest is kept for the proxy, the journal and the log, which share the process.
-		maxHandles: available * 5 / 8,
+		Config: cfg,
+		watcher: watcher{
+			group: newGroup(), mark: mark, touches: make(chan string, 1024), folders: map[string]*node{}, polled: map[*node]bool{},
+		},
+		reserved: reserved{cfg.beneathRoot(cfg.Hide), cfg.beneathRoot(cfg.Pin), cfg.beneathRoot(cfg.Freeze)},
+		owner:    fuse.Owner{Uid: uint32(os.Getuid()), Gid: uint32(os.Getgid())},
+		pid:      os.Getpid(),
+		nodes:    map[uint64]*node{},
+		inodes:   map[inode]*node{},
+		handles:  map[uint64]*handle{},
+		routes:   map[string]bool{},
+		moves:    1,
+		// The other descriptors are kept for the proxy, the journal and the log, which share the process.
+		maxOpened: max(1, min(available/8, 128)), maxHandles: available * 5 / 8,
 	}
+	f.life, f.end = context.WithCancel(context.Background())
 	f.root = f.newNode(&st)
 	f.root.lookups, f.root.former = 1, cmp.Or(cfg.Prefix, ".")
 	f.root.folder.descriptor = &descriptor{fd: fd, users: 1}
-	f.watcher = newWatcher(f, mark)
+	f.watch(f.root, fd)
 	return f, nil
 }
 
@@ -169,16 +175,13 @@ func (s *Server) Reload() {
 
 // Close finishes the journal's records of open files and lets go of the host folder. Later requests fail.
 // The device is closed when the mount goes away.
-func (s *Server) Close() {
-	f := s.fs
-	if f.stopped.Swap(true) {
-		return
-	}
-	close(f.done)
-	f.renames.Lock()
-	f.closed = true
-	f.renames.Unlock()
-	f.watcher.close()
+func (s *Server) Close() { s.once.Do(s.fs.close) }
+
+func (f *fileSystem) close() {
+	f.end()
+	f.renames.Lock()   // waits for the calls that began before
+	f.renames.Unlock() //nolint:staticcheck // so the section is empty
+	f.group.close()
 
 	f.mu.Lock()
 	open := slices.Collect(maps.Keys(f.handles))
@@ -188,5 +191,15 @@ func (s *Server) Close() {
 	f.mu.Unlock()
 	for _, id := range open {
 		f.release(id)
+	}
+}
+
+// pause sleeps, and reports whether ctx is still going.
+func pause(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
 	}
 }

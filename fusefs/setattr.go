@@ -29,10 +29,10 @@ func (c *call) setAttr(in *fuse.SetAttrIn, out *fuse.AttrOut) (err error) {
 		return c.setMetadata(in, out)
 	}
 
-	// The only other change that comes with a size is the clearing of set-id bits, which opening has done.
+	// The only other change that comes with a size is the clearing of set-id bits, which both of these do.
 	h := c.handle
 	if h != nil {
-		err = c.mayModify(h)
+		err = c.beginChange(h)
 	} else if h, err = c.newHandle(c.node, unix.O_WRONLY); err == nil {
 		defer h.close()
 	}
