@@ -46,6 +46,11 @@ func (s *Sandbox) planWorkspace(p *policy.Policy) ([]jail.Mount, error) {
 	s.files.real = true
 	s.finishUndo()
 	git := s.findGitFolder()
+	worktrees := git.linked()
+	s.later(func() error {
+		s.warnOfStrays(git, worktrees)
+		return nil
+	})
 	if !s.config.Isolation.hasFuse() {
 		return s.bindWorkspace(p, git)
 	}

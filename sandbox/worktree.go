@@ -110,6 +110,20 @@ func isElsewhere(folder, root string) bool {
 	return ok && !hostexec.Within(realPath(file), root) && realPath(from(filepath.Dir(file), pointer)) == folder
 }
 
+// warnOfStrays tells of the worktrees that are new since before and have no files on the host, because they were
+// made in the sandbox's own home or /tmp.
+func (s *Sandbox) warnOfStrays(g gitFolder, before []string) {
+	for _, folder := range g.linked() {
+		if slices.Contains(before, folder) {
+			continue
+		}
+		if file := worktreeFile(folder); readLine(file) == "" && !hostexec.Within(file, s.mountAt) && !hostexec.Within(file, folder) {
+			s.notice("the git worktree " + filepath.Dir(file) + " was made outside the workspace, so the host lacks its files and undo " +
+				"does not cover them (its commits are safe: run git worktree prune, and make worktrees inside the workspace)")
+		}
+	}
+}
+
 // standIns puts an empty file where each absent worktree has its .git, since git gc and git worktree prune
 // delete what they know of a worktree that seems to be gone.
 func (s *Sandbox) standIns(g gitFolder, p *policy.Policy) (mounts []jail.Mount) {
