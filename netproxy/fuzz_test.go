@@ -89,13 +89,12 @@ func FuzzBundle(f *testing.F) {
 			return
 		}
 		key := pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: first})
-		text := fmt.Sprintf("%s%s\n%s%s", encodePEM(rootOf(first)), between, key, encodePEM(rootOf(second)))
+		text := fmt.Sprintf("%s%s\n%s%s", encodePEM(first), between, key, encodePEM(second))
 		certs := certificatesIn([]byte(strings.TrimSpace(strings.ReplaceAll(text, "\n", newline))))
 		bundle := encodePEM(certs...)
 		for i, want := range [][]byte{first, second} {
 			var block *pem.Block
-			der, _ := certs[i].appendDER(nil)
-			if block, bundle = pem.Decode(bundle); block == nil || block.Type != "CERTIFICATE" || !bytes.Equal(block.Bytes, want) || !bytes.Equal(der, want) {
+			if block, bundle = pem.Decode(bundle); block == nil || block.Type != "CERTIFICATE" || !bytes.Equal(block.Bytes, want) || !bytes.Equal(certs[i], want) {
 				t.Fatalf("%q gave %v", text, block)
 			}
 		}

@@ -29,7 +29,7 @@ func credentialFor(hostPort string) string {
 	return fmt.Sprintf("\ncredentials: [{env: KEY, hosts: [%q]}]", hostPort)
 }
 
-func (w *world) standIn() string { return lookupEnv(w.proxy.Environ(nil, "/certs"), "KEY") }
+func (w *world) standIn() string { return lookupEnv(w.proxy.Environ(nil), "KEY") }
 
 func TestOnlyHostsThatNeedItAreInspected(t *testing.T) {
 	w := newWorld(t)
@@ -47,9 +47,9 @@ func TestOnlyHostsThatNeedItAreInspected(t *testing.T) {
 		}
 	}
 	ca, _ := w.proxy.authority()
-	for _, file := range w.trustFiles() {
-		if key, _ := ca.key.Bytes(); bytes.Contains(file.Data, key) || bytes.Contains(file.Data, []byte("PRIVATE")) {
-			t.Errorf("%s holds a key", file.Name)
+	for name, data := range w.trustFiles() {
+		if key, _ := ca.key.Bytes(); bytes.Contains(data, key) || bytes.Contains(data, []byte("PRIVATE")) {
+			t.Errorf("%s holds a key", name)
 		}
 	}
 }
@@ -85,7 +85,7 @@ func TestRealServerIsVerified(t *testing.T) {
 	testenv.Must(t, err)
 	theirs := w.caFile
 	w.caFile = filepath.Join(t.TempDir(), "other.pem") // all that the host trusts
-	testenv.Must(t, os.WriteFile(w.caFile, encodePEM(rootOf(stranger.cert.Raw)), 0o600))
+	testenv.Must(t, os.WriteFile(w.caFile, encodePEM(stranger.cert.Raw), 0o600))
 	w.start(text)
 	has(t, fetch(w.client("http", true), "GET", "https://"+server), "502 ", "unknown authority")
 	w.start(text + ", ca_file: " + theirs)
@@ -242,7 +242,7 @@ func TestCredentialGoesOnlyToItsHostOverTLS(t *testing.T) {
 		has(t, fetch(client, "GET", "https://"+other, "X-Api-Key", key, "Host", secure), "403 ")
 	}
 	w.proxy.Close()
-	if all := fmt.Sprint(w.events, w.proxy.Environ([]string{"KEY=" + realKey, "COPY=x" + realKey}, "/certs")); strings.Contains(all, realKey) {
+	if all := fmt.Sprint(w.events, w.proxy.Environ([]string{"KEY=" + realKey, "COPY=x" + realKey})); strings.Contains(all, realKey) {
 		t.Errorf("the key is in %s", all)
 	}
 }

@@ -62,7 +62,8 @@ type Proxy struct {
 	upstream    upstream
 	credentials []credential
 	authority   func() (*authority, error) // made on first use; nil unless the policy had a host to inspect at the start
-	caFile      []root
+	addedRoots  []root
+	trustSource string // the host's folder behind trustDir
 	llm         *llm.Proxy
 	rate        bucket
 	requests    atomic.Int32
@@ -104,7 +105,7 @@ func New(ctx context.Context, config Config) (*Proxy, error) {
 	p.httpPort, p.socksPort = freePort(usualHTTPPort, taken), freePort(usualSOCKSPort, taken)
 
 	var err error
-	if p.caFile, err = readCAFile(pol.Network.CAFile, config); err != nil {
+	if p.addedRoots, err = readAddedRoots(pol.Network.CAFile, config); err != nil {
 		return nil, err
 	}
 	if p.credentials, err = loadCredentials(ctx, pol, config); err != nil {
@@ -127,17 +128,17 @@ func (p *Proxy) Secrets() []string {
 	return secrets
 }
 
-// Environ returns env, the sandbox's environment, with the proxy, CA and stand-in variables in place. The
-// sandbox finds the TrustFiles in dir.
-func (p *Proxy) Environ(env []string, dir string) []string {
+// Environ returns env, the sandbox's environment, with the proxy, CA and stand-in variables in place.
+func (p *Proxy) Environ(env []string) []string {
 	set := map[string]string{"BELAY_SOCKS5": loopback(p.socksPort).String()}
 	for _, name := range []string{"HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"} {
 		// Not socks5://, even in ALL_PROXY: several clients fail on that.
 		set[name] = "http://" + loopback(p.httpPort).String()
 		set[strings.ToLower(name)] = set[name]
 	}
-	direct := "localhost,127.0.0.1,::1,0.0.0.0"
+	direct, dir := "localhost,127.0.0.1,::1,0.0.0.0", trustDir
 	if p.shared {
+		dir = p.trustSource
 		direct = ""                     // localhost is the host's, which only the proxy may reach
 		set["NODE_USE_ENV_PROXY"] = "1" // there is no capture to fall back on
 	}

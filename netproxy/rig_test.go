@@ -56,7 +56,7 @@ func newWorld(t *testing.T) *world {
 	var err error
 	w.ca, err = newAuthority()
 	testenv.Must(t, err)
-	testenv.Must(t, os.WriteFile(w.caFile, encodePEM(rootOf(w.ca.cert.Raw)), 0o600))
+	testenv.Must(t, os.WriteFile(w.caFile, encodePEM(w.ca.cert.Raw), 0o600))
 	conn, err := net.ListenPacket("udp", "127.0.0.1:0")
 	testenv.Must(t, err)
 	t.Cleanup(func() { conn.Close() })
@@ -126,6 +126,8 @@ func (w *world) start(text string, env ...string) {
 	p, err := New(w.t.Context(), w.config(text, env...))
 	testenv.Must(w.t, err)
 	w.t.Cleanup(p.Close)
+	_, err = p.WriteTrust(filepath.Join(filepath.Dir(w.caFile), "trust"))
+	testenv.Must(w.t, err)
 	_, err = p.StartShared()
 	testenv.Must(w.t, err)
 	w.proxy = p
@@ -220,20 +222,20 @@ func describe(w http.ResponseWriter, req *http.Request) {
 	fmt.Fprintf(w, "%s %s %s", req.Proto, req.Method, req.RequestURI)
 }
 
-func (w *world) trustFiles() []TrustFile {
-	files, err := w.proxy.TrustFiles()
-	testenv.Must(w.t, err)
+// trustFiles returns what the sandbox would find in trustDir.
+func (w *world) trustFiles() map[string][]byte {
+	files := map[string][]byte{}
+	entries, _ := os.ReadDir(w.proxy.trustSource) // none, if nothing is inspected
+	for _, e := range entries {
+		files[e.Name()], _ = os.ReadFile(filepath.Join(w.proxy.trustSource, e.Name()))
+	}
 	return files
 }
 
 func (w *world) clientTLS(name string) *tls.Config {
 	roots := x509.NewCertPool()
 	roots.AddCert(w.ca.cert)
-	for _, file := range w.trustFiles() {
-		if file.Name == addedFile {
-			roots.AppendCertsFromPEM(file.Data)
-		}
-	}
+	roots.AppendCertsFromPEM(w.trustFiles()[addedFile])
 	return &tls.Config{RootCAs: roots, ServerName: name}
 }
 

@@ -1,11 +1,8 @@
 package netproxy
 
 import (
-	"bytes"
 	"crypto/x509"
-	"encoding/base64"
 	"encoding/pem"
-	"errors"
 	"fmt"
 	"os"
 
@@ -24,20 +21,21 @@ func systemBundles() []string {
 	}
 }
 
-// readCAFile returns the certificates in network.ca_file.
-func readCAFile(path string, config Config) ([]root, error) {
-	if path == "" {
-		return nil, nil
+// readAddedRoots returns the certificates in the host's NODE_EXTRA_CA_CERTS and in network.ca_file.
+func readAddedRoots(caFile string, config Config) ([]root, error) {
+	extra, _ := config.readHostFile(config.getenv("NODE_EXTRA_CA_CERTS"))
+	if caFile == "" {
+		return certificatesIn(extra), nil
 	}
-	data, err := config.readHostFile(path)
+	data, err := config.readHostFile(caFile)
 	if err != nil {
 		return nil, fmt.Errorf("network.ca_file: %w", err)
 	}
 	certs := certificatesIn(data)
 	if len(certs) == 0 {
-		return nil, hint.Errorf("convert it with: openssl x509 -inform der -in FILE", "network.ca_file: %s holds no PEM certificate", path)
+		return nil, hint.Errorf("convert it with: openssl x509 -inform der -in FILE", "network.ca_file: %s holds no PEM certificate", caFile)
 	}
-	return certs, nil
+	return append(certificatesIn(extra), certs...), nil
 }
 
 // readHostFile reads a file that no sandbox can have put there.
@@ -52,58 +50,45 @@ func (c Config) readHostFile(path string) ([]byte, error) {
 	return nil, hint.Errorf("move it out of the workspace and any writable mount", "%s is in a place that a sandbox can write", path)
 }
 
-const (
-	beginCertificate = "-----BEGIN CERTIFICATE-----"
-	endCertificate   = "-----END CERTIFICATE-----"
-)
-
-// A root is a certificate as the base64 text between its PEM markers. The system's bundle is read at the start
-// of most sessions, and a round trip through encoding/pem would add milliseconds to each.
-type root []byte
-
-func rootOf(der []byte) root {
-	return certificatesIn(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}))[0]
-}
-
-// appendDER reports false if the text is damaged.
-func (r root) appendDER(out []byte) ([]byte, bool) {
-	text := []byte(r)
-	if bytes.IndexByte(text, ' ') >= 0 || bytes.IndexByte(text, '\t') >= 0 {
-		text = bytes.Join(bytes.Fields(text), nil)
-	}
-	out, err := base64.StdEncoding.AppendDecode(out, text)
-	return out, err == nil
-}
+// A root is a certificate in DER.
+type root = []byte
 
 // certificatesIn leaves out everything else, such as a key kept in the same file.
 func certificatesIn(data []byte) (certs []root) {
-	for len(data) > 0 {
-		_, data, _ = bytes.Cut(data, []byte(beginCertificate))
-		if n := bytes.IndexByte(data, '-'); n >= 0 && bytes.HasPrefix(data[n:], []byte(endCertificate)) {
-			certs, data = append(certs, data[:n]), data[n:]
+	for block, rest := pem.Decode(data); block != nil; block, rest = pem.Decode(rest) {
+		if block.Type == "CERTIFICATE" {
+			certs = append(certs, block.Bytes)
 		}
 	}
 	return certs
 }
 
-// hostRoots returns the certificates that programs on the host trust, and those of network.ca_file. A file that is
-// missing or cannot be trusted is left out. It fails only if there was no descriptor to read one with.
-func (p *Proxy) hostRoots() (system, added []root, err error) {
-	read := func(path string) ([]root, bool) {
-		data, failure := p.config.readHostFile(path)
-		if errors.Is(failure, unix.EMFILE) || errors.Is(failure, unix.ENFILE) {
-			err = failure
-		}
-		return certificatesIn(data), failure == nil
+func encodePEM(certs ...root) (out []byte) {
+	for _, der := range certs {
+		out = append(out, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})...)
 	}
-	added, _ = read(p.config.getenv("NODE_EXTRA_CA_CERTS"))
+	return out
+}
+
+// systemBundle returns the file of the roots that programs on the host trust, or "".
+func (p *Proxy) systemBundle() string {
 	for _, path := range append([]string{p.config.getenv("SSL_CERT_FILE")}, systemBundles()...) {
-		var found bool
-		if system, found = read(path); found {
-			break
+		if real, ok := p.config.Writable.Resolve(path); ok && unix.Access(real, unix.R_OK) == nil {
+			if info, err := os.Stat(real); err == nil && !info.IsDir() {
+				return real
+			}
 		}
 	}
-	return system, append(added, p.caFile...), err
+	return ""
+}
+
+func (p *Proxy) hostRoots() ([]root, error) {
+	path := p.systemBundle()
+	if path == "" {
+		return p.addedRoots, nil
+	}
+	data, err := os.ReadFile(path)
+	return append(certificatesIn(data), p.addedRoots...), err
 }
 
 // roots is for checking real servers. The session's CA is not in it.
@@ -114,12 +99,11 @@ func (p *Proxy) roots() *x509.CertPool {
 		return p.rootPool
 	}
 	pool := x509.NewCertPool()
-	system, added, err := p.hostRoots()
+	roots, err := p.hostRoots()
 	if err != nil {
 		return pool // this connection fails, and the next tries again
 	}
-	for _, c := range append(system, added...) {
-		der, _ := c.appendDER(nil)
+	for _, der := range roots {
 		if cert, err := x509.ParseCertificate(der); err == nil {
 			pool.AddCert(cert)
 		}

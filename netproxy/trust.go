@@ -1,52 +1,181 @@
 package netproxy
 
 import (
+	"bytes"
+	"cmp"
 	"crypto/sha1"
+	"encoding"
 	"encoding/binary"
+	"errors"
 	"fmt"
+	"hash"
+	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/belay-sandbox/belay/internal/state"
 )
 
+// The files that make a sandbox trust the session's CA.
 const (
+	trustDir   = "/.belay/ca"
 	bundleFile = "ca-bundle.pem" // the host's roots and the session's CA
 	addedFile  = "ca.pem"        // what a client with roots of its own lacks
 	javaFile   = "ca-bundle.jks"
+	stampFile  = "stamp"
 )
 
-// A TrustFile makes programs in the sandbox trust the session's CA.
-type TrustFile struct {
-	Name string
-	Data []byte
-	// Replaces are the host's files that it should be mounted over, for programs that read no variable.
-	Replaces []string
-}
+// A Bind is a file or folder of the host that the sandbox has to see, read-only, at Target.
+type Bind struct{ Source, Target string }
 
-// TrustFiles returns none if nothing is inspected. Otherwise it takes milliseconds, which the caller can overlap
-// with other work, Start included.
-func (p *Proxy) TrustFiles() ([]TrustFile, error) {
+// WriteTrust writes what makes a sandbox trust the session's CA, in a folder beneath parent that it holds until
+// Close. The first Bind is that folder, and the others are for programs that read no variable. There are none if
+// nothing is inspected. It may overlap with Start, and comes before Environ.
+func (p *Proxy) WriteTrust(parent string) ([]Bind, error) {
 	if p.authority == nil {
 		return nil, nil
 	}
-	ca, err := p.authority()
-	if err != nil {
-		return nil, fmt.Errorf("make the session's CA: %w", err)
+	held, err := holdFolder(parent)
+	if err == nil {
+		defer p.own(held)
+		p.trustSource = held.Name()
+		err = p.writeStores(p.trustSource)
 	}
-	system, added, err := p.hostRoots()
 	if err != nil {
-		return nil, fmt.Errorf("read the host's certificates: %w", err)
+		return nil, fmt.Errorf("write the session's CA: %w", err)
 	}
-	added = append(added, rootOf(ca.cert.Raw))
-	all := slices.Concat(system, added)
-	var replaced []string
+	binds := []Bind{{p.trustSource, trustDir}}
 	for _, path := range systemBundles() {
-		if real, err := filepath.EvalSymlinks(path); err == nil && !slices.Contains(replaced, real) {
-			replaced = append(replaced, real)
+		real, err := filepath.EvalSymlinks(path)
+		if b := (Bind{filepath.Join(p.trustSource, bundleFile), real}); err == nil && !slices.Contains(binds, b) {
+			binds = append(binds, b)
 		}
 	}
-	return []TrustFile{{bundleFile, encodePEM(all...), replaced}, {addedFile, encodePEM(added...), nil}, {javaFile, encodeJKS(all), nil}}, nil
+	return binds, nil
+}
+
+// holdFolder locks the first numbered folder that no running session has.
+func holdFolder(parent string) (*os.File, error) {
+	for n := 0; ; n++ {
+		dir := filepath.Join(parent, strconv.Itoa(n))
+		if err := os.MkdirAll(dir, 0o755); err != nil {
+			return nil, err
+		}
+		f, err := os.Open(dir)
+		if err != nil {
+			return nil, err
+		}
+		if err = state.Flock(f, unix.LOCK_EX|unix.LOCK_NB); err == nil {
+			return f, nil
+		}
+		if _ = f.Close(); !errors.Is(err, unix.EWOULDBLOCK) {
+			return nil, err
+		}
+	}
+}
+
+// A stamp describes the stores in a folder up to the session's CA, which comes last. Writing the host's roots would
+// add milliseconds to each start, so they are kept from the session before.
+type stamp struct {
+	sources      []byte // a digest of what they were made from
+	bundle, java int64  // where the CA begins
+	javaSum      []byte // the state of that store's checksum there
+}
+
+func (p *Proxy) writeStores(dir string) error {
+	ca, err := p.authority()
+	if err != nil {
+		return err
+	}
+	var s stamp
+	kept, _ := os.ReadFile(filepath.Join(dir, stampFile))
+	_, err = fmt.Sscanf(string(kept), "%x %d %d %x\n", &s.sources, &s.bundle, &s.java, &s.javaSum)
+	if sources := p.describeRoots(); err != nil || !bytes.Equal(s.sources, sources) || !s.fits(dir) {
+		if s, err = p.writeRoots(dir, sources); err != nil {
+			return err
+		}
+	}
+	sum := sha1.New()
+	if err := sum.(encoding.BinaryUnmarshaler).UnmarshalBinary(s.javaSum); err != nil {
+		return err
+	}
+	last, own := appendJavaEntry(nil, "belay", ca.cert.Raw), encodePEM(ca.cert.Raw)
+	sum.Write(last)
+	return cmp.Or(writeFrom(dir, bundleFile, s.bundle, own), writeFrom(dir, javaFile, s.java, sum.Sum(last)),
+		writeFrom(dir, addedFile, 0, append(encodePEM(p.addedRoots...), own...)))
+}
+
+// describeRoots changes with the host's roots. It also changes at a boot, since the files are never synced.
+func (p *Proxy) describeRoots() []byte {
+	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	var st unix.Stat_t
+	_ = unix.Stat(p.systemBundle(), &st) // there may be none
+	sum := sha1.Sum(fmt.Append(encodePEM(p.addedRoots...), string(boot), st.Dev, st.Ino, st.Size, st.Mtim, st.Ctim))
+	return sum[:]
+}
+
+func (s stamp) fits(dir string) bool {
+	var bundle, java unix.Stat_t
+	return unix.Stat(filepath.Join(dir, bundleFile), &bundle) == nil && bundle.Size >= s.bundle &&
+		unix.Stat(filepath.Join(dir, javaFile), &java) == nil && java.Size >= s.java
+}
+
+// writeRoots leaves no stamp unless it has finished.
+func (p *Proxy) writeRoots(dir string, sources []byte) (stamp, error) {
+	roots, err := p.hostRoots()
+	if err = cmp.Or(err, os.RemoveAll(filepath.Join(dir, stampFile))); err != nil {
+		return stamp{}, err
+	}
+	bundle := encodePEM(roots...)
+	java, sum := beginJavaStore(roots)
+	s := stamp{sources: sources, bundle: int64(len(bundle)), java: int64(len(java))}
+	s.javaSum, err = sum.(encoding.BinaryMarshaler).MarshalBinary()
+	if err = cmp.Or(err, writeFrom(dir, bundleFile, 0, bundle), writeFrom(dir, javaFile, 0, java)); err != nil {
+		return s, err
+	}
+	return s, writeFrom(dir, stampFile, 0, fmt.Appendf(nil, "%x %d %d %x\n", s.sources, s.bundle, s.java, s.javaSum))
+}
+
+// writeFrom replaces the end of a file.
+func writeFrom(dir, name string, offset int64, data []byte) error {
+	f, err := os.OpenFile(filepath.Join(dir, name), os.O_WRONLY|os.O_CREATE, 0o644)
+	if err != nil {
+		return err
+	}
+	_, err = f.WriteAt(data, offset)
+	return cmp.Or(err, f.Truncate(offset+int64(len(data))), f.Close())
+}
+
+// beginJavaStore returns a JKS store and its checksum, both short of one last entry. Of the formats that Java reads,
+// only this one needs no password.
+func beginJavaStore(roots []root) ([]byte, hash.Hash) {
+	const magicAndVersion = "\xfe\xed\xfe\xed\x00\x00\x00\x02"
+	store := binary.BigEndian.AppendUint32([]byte(magicAndVersion), uint32(len(roots)+1))
+	for i, der := range roots {
+		store = appendJavaEntry(store, "root"+strconv.Itoa(i), der)
+	}
+	// The checksum is for tools that give the customary password: that in UTF-16, a fixed phrase, the data.
+	sum := sha1.New()
+	for _, letter := range []byte("changeit") {
+		sum.Write([]byte{0, letter})
+	}
+	sum.Write([]byte("Mighty Aphrodite"))
+	sum.Write(store)
+	return store, sum
+}
+
+func appendJavaEntry(out []byte, alias string, der []byte) []byte {
+	const trustedCertificate = 2
+	text := func(s string) { out = append(binary.BigEndian.AppendUint16(out, uint16(len(s))), s...) }
+	out = binary.BigEndian.AppendUint32(out, trustedCertificate)
+	text(alias)
+	out = binary.BigEndian.AppendUint64(out, 0) // when it was added
+	text("X.509")
+	return append(binary.BigEndian.AppendUint32(out, uint32(len(der))), der...)
 }
 
 func trustVariables(dir string, env []string) map[string]string {
@@ -63,48 +192,4 @@ func trustVariables(dir string, env []string) map[string]string {
 		set[name] = filepath.Join(dir, bundleFile)
 	}
 	return set
-}
-
-// encodePEM and encodeJKS allocate once: fresh memory is most of what they cost.
-func encodePEM(certs ...root) []byte {
-	out := make([]byte, 0, textSize(certs))
-	for _, c := range certs {
-		out = append(append(append(out, beginCertificate...), c...), endCertificate+"\n"...)
-	}
-	return out
-}
-
-func textSize(certs []root) (n int) {
-	for _, c := range certs {
-		n += len(beginCertificate) + len(c) + len(endCertificate) + 1
-	}
-	return n
-}
-
-// encodeJKS writes a Java trust store. Of the formats that Java reads, only this one needs no password.
-func encodeJKS(certs []root) []byte {
-	const magic, version, trustedCertificate = 0xfeedfeed, 2, 2
-	big := binary.BigEndian
-	text := func(b []byte, s string) []byte { return append(big.AppendUint16(b, uint16(len(s))), s...) }
-	out, count := make([]byte, 12, 12+textSize(certs)+sha1.Size), 0
-	for _, c := range certs {
-		entry := text(big.AppendUint32(out, trustedCertificate), "root"+strconv.Itoa(count))
-		entry = text(big.AppendUint64(entry, 0), "X.509") // after the time when it was added
-		length := len(entry)
-		if entry, ok := c.appendDER(big.AppendUint32(entry, 0)); ok {
-			big.PutUint32(entry[length:], uint32(len(entry)-length-4))
-			out, count = entry, count+1
-		}
-	}
-	big.PutUint32(out, magic)
-	big.PutUint32(out[4:], version)
-	big.PutUint32(out[8:], uint32(count))
-	// The format's checksum, for tools that give the customary password: that in UTF-16, a fixed phrase, the data.
-	sum := sha1.New()
-	for _, letter := range []byte("changeit") {
-		sum.Write([]byte{0, letter})
-	}
-	sum.Write([]byte("Mighty Aphrodite"))
-	sum.Write(out)
-	return sum.Sum(out)
 }

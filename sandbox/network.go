@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"sync"
 
 	"github.com/belay-sandbox/belay/internal/jail"
@@ -24,31 +25,33 @@ func (s *Sandbox) openNetwork(ctx context.Context) (plan func(*jail.Spec, *rootf
 		return nil, err
 	}
 	s.log.Conceal(s.proxy.Secrets()...) // a command line or a URL could hold one that a file gave away
-	trustFiles := sync.OnceValues(s.proxy.TrustFiles)
-	go trustFiles() //nolint:errcheck // the call below gets the same result
+	var (
+		writing sync.WaitGroup
+		binds   []netproxy.Bind
+		failure error
+	)
+	writing.Go(func() { binds, failure = s.proxy.WriteTrust(filepath.Join(s.stateDir, "certificates.v1")) })
+	s.later(func() error { // should the start fail before plan is called
+		writing.Wait()
+		return nil
+	})
 	return func(spec *jail.Spec, plan *rootfs.Plan) error {
-		files, err := trustFiles()
-		if err != nil {
-			return err
+		if writing.Wait(); failure != nil {
+			return failure
 		}
-		return s.planNetwork(spec, plan, files)
+		return s.planNetwork(spec, plan, binds)
 	}, nil
 }
 
-func (s *Sandbox) planNetwork(spec *jail.Spec, plan *rootfs.Plan, files []netproxy.TrustFile) (err error) {
-	for _, file := range files {
-		inside, err := plan.File(file.Name, file.Data)
-		if err != nil {
-			return err
-		}
-		for _, path := range file.Replaces {
-			if s.config.Isolation != Minimal {
-				plan.Mounts = append(plan.Mounts, jail.Mount{Kind: jail.File, Source: inside, Target: path, Optional: true})
-			}
-		}
-	}
+func (s *Sandbox) planNetwork(spec *jail.Spec, plan *rootfs.Plan, binds []netproxy.Bind) (err error) {
 	if s.config.Isolation == Minimal {
+		if len(binds) > 0 { // nothing can be mounted, so the folder is shown where it is
+			binds = []netproxy.Bind{{Source: binds[0].Source, Target: binds[0].Source}}
+		}
 		spec.Ports, err = s.proxy.StartShared()
+	}
+	for i, b := range binds {
+		plan.Mounts = append(plan.Mounts, jail.Mount{Kind: jail.ReadOnly, Source: b.Source, Target: b.Target, Optional: i > 0})
 	}
 	return err
 }

@@ -228,7 +228,7 @@ func (s *Sandbox) plan(ctx context.Context, p *policy.Policy) (jail.Spec, error)
 	}
 	spec.Mounts = slices.Concat(plan.Mounts, covers, workspace, spec.Mounts)
 	s.planLimits(&spec)
-	s.env = s.proxy.Environ(environment(p, plan.Env, s.id), plan.FileDir())
+	s.env = s.proxy.Environ(environment(p, plan.Env, s.id))
 	s.furnishHome(p)
 	return spec, nil
 }

@@ -1,0 +1,71 @@
+package netproxy
+
+import (
+	"bytes"
+	"crypto/sha1"
+	"os"
+	"path/filepath"
+	"reflect"
+	"testing"
+
+	"github.com/belay-sandbox/belay/internal/testenv"
+)
+
+// trusts checks that each store holds these roots and the session's CA, and nothing of an earlier session.
+func (w *world) trusts(roots ...root) {
+	w.t.Helper()
+	ca, _ := w.proxy.authority()
+	java, _ := beginJavaStore(roots)
+	java = appendJavaEntry(java, "belay", ca.cert.Raw)
+	sum := sha1.Sum(append([]byte("\x00c\x00h\x00a\x00n\x00g\x00e\x00i\x00tMighty Aphrodite"), java...))
+	files := w.trustFiles()
+	if !bytes.Equal(files[bundleFile], encodePEM(append(roots, ca.cert.Raw)...)) || !bytes.Equal(files[javaFile], append(java, sum[:]...)) {
+		w.t.Errorf("the stores differ from fresh ones: %s", files[bundleFile])
+	}
+	if added := certificatesIn(files[addedFile]); !reflect.DeepEqual(added, append(roots[1:], ca.cert.Raw)) {
+		w.t.Errorf("%s has %d certificates", addedFile, len(added))
+	}
+}
+
+func TestStoresAreReusedOnlyWhenFreeAndUpToDate(t *testing.T) {
+	w := newWorld(t)
+	text := allowing(allow("a.test:443", "methods: [GET]"))
+	w.start(text)
+	running, before := w.proxy, w.trustFiles()
+	w.start(text)
+	w.trusts(w.ca.cert.Raw)
+	second := w.proxy
+	if w.proxy = running; !reflect.DeepEqual(w.trustFiles(), before) {
+		t.Error("a running session's stores were changed")
+	}
+	second.Close()
+
+	dir := running.trustSource
+	restart := func(change func() error, text string, roots ...root) {
+		t.Helper()
+		w.proxy.Close()
+		testenv.Must(t, change())
+		// A child that another test is starting can hold the lock for a moment.
+		testenv.Eventually(t, "the first folder is used again", func() bool {
+			if w.start(text); w.proxy.trustSource != dir {
+				w.proxy.Close()
+			}
+			return w.proxy.trustSource == dir
+		})
+		w.trusts(roots...)
+	}
+	nothing, other := func() error { return nil }, root("another root")
+	stamped, err := os.Stat(filepath.Join(dir, stampFile))
+	testenv.Must(t, err)
+	restart(nothing, text, w.ca.cert.Raw)
+	if again, err := os.Stat(filepath.Join(dir, stampFile)); err != nil || !again.ModTime().Equal(stamped.ModTime()) {
+		t.Error("the roots were written again", err)
+	}
+	restart(func() error { return os.WriteFile(w.caFile, encodePEM(other), 0o600) }, text, other)
+	restart(nothing, text+", ca_file: "+w.caFile, other, other)
+	restart(nothing, text, other)
+	for _, name := range []string{bundleFile, javaFile, stampFile} {
+		restart(func() error { return os.Truncate(filepath.Join(dir, name), 5) }, text, other)
+		restart(func() error { return os.Remove(filepath.Join(dir, name)) }, text, other)
+	}
+}
