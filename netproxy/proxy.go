@@ -62,7 +62,7 @@ type Proxy struct {
 	upstream    upstream
 	credentials []credential
 	authority   func() (*authority, error) // made on first use; nil unless the policy had a host to inspect at the start
-	addedRoots  []root
+	caFile      []root
 	trustSource string // the host's folder behind trustDir
 	llm         *llm.Proxy
 	rate        bucket
@@ -105,7 +105,7 @@ func New(ctx context.Context, config Config) (*Proxy, error) {
 	p.httpPort, p.socksPort = freePort(usualHTTPPort, taken), freePort(usualSOCKSPort, taken)
 
 	var err error
-	if p.addedRoots, err = readAddedRoots(pol.Network.CAFile, config); err != nil {
+	if p.caFile, err = readCAFile(pol.Network.CAFile, config); err != nil {
 		return nil, err
 	}
 	if p.credentials, err = loadCredentials(ctx, pol, config); err != nil {

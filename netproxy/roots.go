@@ -1,6 +1,7 @@
 package netproxy
 
 import (
+	"cmp"
 	"crypto/x509"
 	"encoding/pem"
 	"fmt"
@@ -21,11 +22,10 @@ func systemBundles() []string {
 	}
 }
 
-// readAddedRoots returns the certificates in the host's NODE_EXTRA_CA_CERTS and in network.ca_file.
-func readAddedRoots(caFile string, config Config) ([]root, error) {
-	extra, _ := config.readHostFile(config.getenv("NODE_EXTRA_CA_CERTS"))
+// readCAFile returns the certificates in network.ca_file.
+func readCAFile(caFile string, config Config) ([]root, error) {
 	if caFile == "" {
-		return certificatesIn(extra), nil
+		return nil, nil
 	}
 	data, err := config.readHostFile(caFile)
 	if err != nil {
@@ -35,7 +35,7 @@ func readAddedRoots(caFile string, config Config) ([]root, error) {
 	if len(certs) == 0 {
 		return nil, hint.Errorf("convert it with: openssl x509 -inform der -in FILE", "network.ca_file: %s holds no PEM certificate", caFile)
 	}
-	return append(certificatesIn(extra), certs...), nil
+	return certs, nil
 }
 
 // readHostFile reads a file that no sandbox can have put there.
@@ -70,25 +70,34 @@ func encodePEM(certs ...root) (out []byte) {
 	return out
 }
 
-// systemBundle returns the file of the roots that programs on the host trust, or "".
-func (p *Proxy) systemBundle() string {
-	for _, path := range append([]string{p.config.getenv("SSL_CERT_FILE")}, systemBundles()...) {
-		if real, ok := p.config.Writable.Resolve(path); ok && unix.Access(real, unix.R_OK) == nil {
-			if info, err := os.Stat(real); err == nil && !info.IsDir() {
-				return real
+// rootFiles returns the files of the roots that all programs on the host trust, and that Node adds. Either may be "".
+func (c Config) rootFiles() (system, extra string) {
+	first := func(paths ...string) string {
+		for _, path := range paths {
+			if real, ok := c.Writable.Resolve(path); ok && unix.Access(real, unix.R_OK) == nil {
+				if info, err := os.Stat(real); err == nil && !info.IsDir() {
+					return real
+				}
 			}
 		}
+		return ""
 	}
-	return ""
+	return first(append([]string{c.getenv("SSL_CERT_FILE")}, systemBundles()...)...), first(c.getenv("NODE_EXTRA_CA_CERTS"))
 }
 
-func (p *Proxy) hostRoots() ([]root, error) {
-	path := p.systemBundle()
-	if path == "" {
-		return p.addedRoots, nil
+// hostRoots returns the system's certificates, and those that Node and network.ca_file add.
+func (p *Proxy) hostRoots() (system, added []root, err error) {
+	read := func(path string) []root {
+		if path == "" {
+			return nil
+		}
+		data, failure := os.ReadFile(path)
+		err = cmp.Or(err, failure)
+		return certificatesIn(data)
 	}
-	data, err := os.ReadFile(path)
-	return append(certificatesIn(data), p.addedRoots...), err
+	systemFile, extraFile := p.config.rootFiles()
+	system, added = read(systemFile), append(read(extraFile), p.caFile...)
+	return system, added, err
 }
 
 // roots is for checking real servers. The session's CA is not in it.
@@ -99,11 +108,11 @@ func (p *Proxy) roots() *x509.CertPool {
 		return p.rootPool
 	}
 	pool := x509.NewCertPool()
-	roots, err := p.hostRoots()
+	system, added, err := p.hostRoots()
 	if err != nil {
 		return pool // this connection fails, and the next tries again
 	}
-	for _, der := range roots {
+	for _, der := range append(system, added...) {
 		if cert, err := x509.ParseCertificate(der); err == nil {
 			pool.AddCert(cert)
 		}

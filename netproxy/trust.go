@@ -81,20 +81,21 @@ func holdFolder(parent string) (*os.File, error) {
 // A stamp describes the stores in a folder up to the session's CA, which comes last. Writing the host's roots would
 // add milliseconds to each start, so they are kept from the session before.
 type stamp struct {
-	sources      []byte // a digest of what they were made from
-	bundle, java int64  // where the CA begins
-	javaSum      []byte // the state of that store's checksum there
+	sources             []byte // a digest of what they were made from
+	bundle, added, java int64  // where the CA begins
+	javaSum             []byte // the state of that store's checksum there
 }
+
+const stampFormat = "%x %d %d %d %x\n"
 
 func (p *Proxy) writeStores(dir string) error {
 	ca, err := p.authority()
 	if err != nil {
 		return err
 	}
-	var s stamp
-	kept, _ := os.ReadFile(filepath.Join(dir, stampFile))
-	_, err = fmt.Sscanf(string(kept), "%x %d %d %x\n", &s.sources, &s.bundle, &s.java, &s.javaSum)
-	if sources := p.describeRoots(); err != nil || !bytes.Equal(s.sources, sources) || !s.fits(dir) {
+	sources := p.describeRoots()
+	s, ok := readStamp(dir)
+	if !ok || !bytes.Equal(s.sources, sources) {
 		if s, err = p.writeRoots(dir, sources); err != nil {
 			return err
 		}
@@ -103,41 +104,56 @@ func (p *Proxy) writeStores(dir string) error {
 	if err := sum.(encoding.BinaryUnmarshaler).UnmarshalBinary(s.javaSum); err != nil {
 		return err
 	}
-	last, own := appendJavaEntry(nil, "belay", ca.cert.Raw), encodePEM(ca.cert.Raw)
-	sum.Write(last)
-	return cmp.Or(writeFrom(dir, bundleFile, s.bundle, own), writeFrom(dir, javaFile, s.java, sum.Sum(last)),
-		writeFrom(dir, addedFile, 0, append(encodePEM(p.addedRoots...), own...)))
+	text, entry := encodePEM(ca.cert.Raw), appendJavaEntry(nil, "belay", ca.cert.Raw)
+	sum.Write(entry)
+	return cmp.Or(writeFrom(dir, bundleFile, s.bundle, text), writeFrom(dir, addedFile, s.added, text),
+		writeFrom(dir, javaFile, s.java, sum.Sum(entry)))
 }
 
 // describeRoots changes with the host's roots. It also changes at a boot, since the files are never synced.
 func (p *Proxy) describeRoots() []byte {
+	sum := sha1.New()
 	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	var st unix.Stat_t
-	_ = unix.Stat(p.systemBundle(), &st) // there may be none
-	sum := sha1.Sum(fmt.Append(encodePEM(p.addedRoots...), string(boot), st.Dev, st.Ino, st.Size, st.Mtim, st.Ctim))
-	return sum[:]
+	sum.Write(append(boot, bytes.Join(p.caFile, nil)...))
+	system, extra := p.config.rootFiles()
+	for _, path := range []string{system, extra} {
+		var st unix.Stat_t
+		_ = unix.Stat(path, &st) // there may be none
+		fmt.Fprintln(sum, st.Dev, st.Ino, st.Size, st.Mtim.Nano(), st.Ctim.Nano())
+	}
+	return sum.Sum(nil)
 }
 
-func (s stamp) fits(dir string) bool {
-	var bundle, java unix.Stat_t
-	return unix.Stat(filepath.Join(dir, bundleFile), &bundle) == nil && bundle.Size >= s.bundle &&
-		unix.Stat(filepath.Join(dir, javaFile), &java) == nil && java.Size >= s.java
+// readStamp reports false unless the stores are there too.
+func readStamp(dir string) (s stamp, ok bool) {
+	reaches := func(name string, size int64) bool {
+		info, err := os.Stat(filepath.Join(dir, name))
+		return err == nil && info.Size() >= size
+	}
+	text, _ := os.ReadFile(filepath.Join(dir, stampFile))
+	_, err := fmt.Sscanf(string(text), stampFormat, &s.sources, &s.bundle, &s.added, &s.java, &s.javaSum)
+	return s, err == nil && bytes.HasSuffix(text, []byte("\n")) &&
+		reaches(bundleFile, s.bundle) && reaches(addedFile, s.added) && reaches(javaFile, s.java)
 }
 
 // writeRoots leaves no stamp unless it has finished.
 func (p *Proxy) writeRoots(dir string, sources []byte) (stamp, error) {
-	roots, err := p.hostRoots()
+	system, added, err := p.hostRoots()
 	if err = cmp.Or(err, os.RemoveAll(filepath.Join(dir, stampFile))); err != nil {
 		return stamp{}, err
 	}
-	bundle := encodePEM(roots...)
-	java, sum := beginJavaStore(roots)
-	s := stamp{sources: sources, bundle: int64(len(bundle)), java: int64(len(java))}
-	s.javaSum, err = sum.(encoding.BinaryMarshaler).MarshalBinary()
-	if err = cmp.Or(err, writeFrom(dir, bundleFile, 0, bundle), writeFrom(dir, javaFile, 0, java)); err != nil {
-		return s, err
+	write := func(name string, data []byte) int64 {
+		if err == nil {
+			err = writeFrom(dir, name, 0, data)
+		}
+		return int64(len(data))
 	}
-	return s, writeFrom(dir, stampFile, 0, fmt.Appendf(nil, "%x %d %d %x\n", s.sources, s.bundle, s.java, s.javaSum))
+	all := append(system, added...)
+	java, sum := beginJavaStore(all)
+	javaSum, _ := sum.(encoding.BinaryMarshaler).MarshalBinary() // it cannot fail
+	s := stamp{sources, write(bundleFile, encodePEM(all...)), write(addedFile, encodePEM(added...)), write(javaFile, java), javaSum}
+	write(stampFile, fmt.Appendf(nil, stampFormat, s.sources, s.bundle, s.added, s.java, s.javaSum))
+	return s, err
 }
 
 // writeFrom replaces the end of a file.

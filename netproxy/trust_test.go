@@ -40,6 +40,7 @@ func TestStoresAreReusedOnlyWhenFreeAndUpToDate(t *testing.T) {
 	}
 	second.Close()
 
+	var env []string
 	dir := running.trustSource
 	restart := func(change func() error, text string, roots ...root) {
 		t.Helper()
@@ -47,7 +48,7 @@ func TestStoresAreReusedOnlyWhenFreeAndUpToDate(t *testing.T) {
 		testenv.Must(t, change())
 		// A child that another test is starting can hold the lock for a moment.
 		testenv.Eventually(t, "the first folder is used again", func() bool {
-			if w.start(text); w.proxy.trustSource != dir {
+			if w.start(text, env...); w.proxy.trustSource != dir {
 				w.proxy.Close()
 			}
 			return w.proxy.trustSource == dir
@@ -64,8 +65,12 @@ func TestStoresAreReusedOnlyWhenFreeAndUpToDate(t *testing.T) {
 	restart(func() error { return os.WriteFile(w.caFile, encodePEM(other), 0o600) }, text, other)
 	restart(nothing, text+", ca_file: "+w.caFile, other, other)
 	restart(nothing, text, other)
-	for _, name := range []string{bundleFile, javaFile, stampFile} {
-		restart(func() error { return os.Truncate(filepath.Join(dir, name), 5) }, text, other)
-		restart(func() error { return os.Remove(filepath.Join(dir, name)) }, text, other)
+	extra := filepath.Join(t.TempDir(), "extra.pem")
+	env = []string{"NODE_EXTRA_CA_CERTS=" + extra}
+	restart(func() error { return os.WriteFile(extra, encodePEM(w.ca.cert.Raw), 0o600) }, text, other, w.ca.cert.Raw)
+	restart(func() error { return os.WriteFile(extra, encodePEM(other), 0o600) }, text, other, other)
+	for _, name := range []string{bundleFile, addedFile, javaFile, stampFile} {
+		restart(func() error { return os.Truncate(filepath.Join(dir, name), 5) }, text, other, other)
+		restart(func() error { return os.Remove(filepath.Join(dir, name)) }, text, other, other)
 	}
 }
