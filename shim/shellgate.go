@@ -3,8 +3,6 @@ package shim
 import (
 	"context"
 	"encoding/json"
-	"errors"
-	"fmt"
 	"io"
 	"net"
 	"os"
@@ -16,6 +14,7 @@ import (
 
 	"github.com/belay-sandbox/belay/internal/audit"
 	"github.com/belay-sandbox/belay/internal/jail"
+	"github.com/belay-sandbox/belay/internal/unixsock"
 	"github.com/belay-sandbox/belay/policy"
 )
 
@@ -72,17 +71,12 @@ func newShellGate(spec *jail.Spec) (*shellGate, error) {
 	if g.dir, err = os.MkdirTemp(temp, "belay-"); err != nil {
 		return nil, err
 	}
-	dir, err := os.Open(g.dir) // the folder's own path may be too long for a socket
-	if err == nil {
-		defer dir.Close()
-		g.listener, err = net.ListenUnix("unix", &net.UnixAddr{Name: fmt.Sprintf("/proc/self/fd/%d/gate", dir.Fd())})
-	}
-	if err != nil {
+	socket := filepath.Join(g.dir, "gate")
+	if g.listener, err = unixsock.Listen(socket); err != nil {
 		g.unlink()
 		return nil, err
 	}
-	g.listener.SetUnlinkOnClose(false)
-	spec.Mounts = append(spec.Mounts, jail.Mount{Kind: jail.Device, Source: filepath.Join(g.dir, "gate"), Target: gateSocket})
+	spec.Mounts = append(spec.Mounts, jail.Mount{Kind: jail.Device, Source: socket, Target: gateSocket})
 	return g, nil
 }
 
@@ -97,15 +91,7 @@ func (g *shellGate) close() {
 func (c *Commands) acceptShells() {
 	// Each request may take memory, so only so many are read at a time.
 	reading := make(chan struct{}, 16)
-	for {
-		conn, err := c.shell.listener.AcceptUnix()
-		if errors.Is(err, net.ErrClosed) {
-			return
-		}
-		if err != nil {
-			time.Sleep(10 * time.Millisecond) // out of descriptors
-			continue
-		}
+	unixsock.Accept(c.shell.listener, func(conn *net.UnixConn) {
 		reading <- struct{}{}
 		c.work.Go(func() {
 			defer conn.Close()
@@ -117,7 +103,7 @@ func (c *Commands) acceptShells() {
 				_, _ = conn.Write([]byte{c.judgeShell(conn, request)}) // a shim that hears nothing refuses
 			}
 		})
-	}
+	})
 }
 
 func (c *Commands) judgeShell(conn *net.UnixConn, r shellRequest) byte {

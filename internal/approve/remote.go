@@ -12,11 +12,11 @@ import (
 	"github.com/belay-sandbox/belay/policy"
 )
 
-// The ops of the control socket.
+// The calls of the control socket. A bool stands for nothing.
 const (
-	opStatus = "questions"
-	opAnswer = "answer"
-	opReload = "reload"
+	statusCall control.Call[bool, Status] = "questions"
+	answerCall control.Call[Answer, bool] = "answer"
+	reloadCall control.Call[bool, bool]   = "reload"
 )
 
 // Status is what a session tells about its approvals.
@@ -27,27 +27,25 @@ type Status struct {
 
 // Handlers lets other processes of the user see and answer the questions, and have the policy loaded again.
 func (b *Broker) Handlers(reload func() error) control.Handlers {
-	return control.Handlers{
-		opStatus: control.Answer(func(bool) (Status, error) {
-			return Status{b.config.Policy().Approvals.SecondFactor, b.Pending()}, nil
-		}),
-		opAnswer: control.Answer(func(a Answer) (bool, error) { return true, b.Answer(a) }),
-		opReload: control.Answer(func(bool) (bool, error) { return true, reload() }),
-	}
+	handlers := control.Handlers{}
+	statusCall.Handle(handlers, func(bool) (Status, error) { return Status{b.config.Policy().Approvals.SecondFactor, b.Pending()}, nil })
+	answerCall.Handle(handlers, func(a Answer) (bool, error) { return true, b.Answer(a) })
+	reloadCall.Handle(handlers, func(bool) (bool, error) { return true, reload() })
+	return handlers
 }
 
 // StatusOf asks a running session for its status.
-func StatusOf(s control.Session) (Status, error) { return control.Call[Status](s, opStatus, true) }
+func StatusOf(s control.Session) (Status, error) { return statusCall.Make(s, true) }
 
 // Send gives an answer to the session that asked.
 func Send(s control.Session, a Answer) error {
-	_, err := control.Call[bool](s, opAnswer, a)
+	_, err := answerCall.Make(s, a)
 	return err
 }
 
 // Reload has a running session load its policy again, and returns once that is in force.
 func Reload(s control.Session) error {
-	_, err := control.Call[bool](s, opReload, true)
+	_, err := reloadCall.Make(s, true)
 	return err
 }
 

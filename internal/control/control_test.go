@@ -19,17 +19,21 @@ import (
 	"github.com/belay-sandbox/belay/internal/wire"
 )
 
+const upper Call[string, string] = "upper"
+
 func listen(t *testing.T, s Session) *Server {
 	t.Helper()
 	srv, err := Listen(s)
 	testenv.Must(t, err)
 	t.Cleanup(func() { srv.Close() })
-	go srv.Serve(Handlers{"upper": Answer(func(s string) (string, error) {
+	handlers := Handlers{}
+	upper.Handle(handlers, func(s string) (string, error) {
 		if s == "" {
 			return "", hint.Errorf("say something", "nothing to do")
 		}
 		return strings.ToUpper(s), nil
-	})})
+	})
+	go srv.Serve(handlers)
 	return srv
 }
 
@@ -38,10 +42,10 @@ func TestCallsReachASessionWhoseStateFolderIsTooLongForASocketPath(t *testing.T)
 	listen(t, Session{ID: "a1", Name: "web"})
 	s, err := Find("web")
 	testenv.Must(t, err)
-	if got, err := Call[string](s, "upper", "hi"); got != "HI" || err != nil {
+	if got, err := upper.Make(s, "hi"); got != "HI" || err != nil {
 		t.Errorf("got %q, %v", got, err)
 	}
-	if _, err := Call[string](s, "upper", ""); err == nil || err.Error() != "nothing to do" || hint.Of(err) != "say something" {
+	if _, err := upper.Make(s, ""); err == nil || err.Error() != "nothing to do" || hint.Of(err) != "say something" {
 		t.Errorf("the error became %v, with the hint %q", err, hint.Of(err))
 	}
 	if _, err := Dial(s, "other"); err == nil || !strings.Contains(err.Error(), `"other"`) {

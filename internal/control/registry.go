@@ -13,7 +13,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
 	"os"
 	"path/filepath"
 	"slices"
@@ -92,7 +91,8 @@ func Running(id string) bool {
 	return err == nil && held(filepath.Join(dir, id+recordSuffix))
 }
 
-// registry is the open folder of records and sockets.
+// registry is the folder of records and sockets, locked. The lock keeps a sweep from taking a record that is still
+// being made for a stale one.
 type registry struct{ dir *os.File }
 
 func registryDir() (string, error) {
@@ -100,20 +100,14 @@ func registryDir() (string, error) {
 	return filepath.Join(dir, "running"), err
 }
 
-func openRegistry() (reg registry, err error) {
+func lockRegistry() (reg registry, err error) {
 	path, err := registryDir()
 	if err == nil {
 		err = os.MkdirAll(path, 0o700)
 	}
 	if err == nil {
-		reg.dir, err = os.OpenFile(path, os.O_RDONLY|unix.O_DIRECTORY, 0)
+		reg.dir, err = os.Open(path)
 	}
-	return reg, err
-}
-
-// lockRegistry keeps a sweep from taking a record that is still being made for a stale one.
-func lockRegistry() (registry, error) {
-	reg, err := openRegistry()
 	if err != nil {
 		return reg, err
 	}
@@ -132,11 +126,6 @@ func (r registry) unlock() {
 }
 
 func (r registry) path(name string) string { return filepath.Join(r.dir.Name(), name) }
-
-// address names a session's socket through the open folder, since a socket's path holds only 108 bytes.
-func (r registry) address(id string) *net.UnixAddr {
-	return &net.UnixAddr{Net: "unix", Name: fmt.Sprintf("/proc/self/fd/%d/%s%s", r.dir.Fd(), id, socketSuffix)}
-}
 
 // claim makes a file that counts as alive until it is released or this process
 // ends.

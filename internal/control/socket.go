@@ -1,6 +1,7 @@
 package control
 
 import (
+	"cmp"
 	"crypto/rand"
 	"crypto/subtle"
 	"encoding/json"
@@ -8,11 +9,13 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"path/filepath"
 	"strings"
 	"time"
 
 	"github.com/belay-sandbox/belay/internal/hint"
 	"github.com/belay-sandbox/belay/internal/text"
+	"github.com/belay-sandbox/belay/internal/unixsock"
 	"github.com/belay-sandbox/belay/internal/wire"
 )
 
@@ -27,7 +30,7 @@ type hello struct {
 }
 
 // A Failure is an error on its way through the socket, with its hint. The zero value is none. One answers each
-// hello, and precedes the reply to a Call.
+// hello.
 type Failure struct{ Text, Hint string }
 
 // FailureOf packs err, which may be nil.
@@ -84,11 +87,10 @@ func Listen(s Session) (*Server, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cannot register the session: %w", err)
 	}
-	if srv.listener, err = net.ListenUnix("unix", reg.address(s.ID)); err != nil {
+	if srv.listener, err = unixsock.Listen(srv.socket); err != nil {
 		_ = release(srv.record)
 		return nil, fmt.Errorf("cannot open the control socket %s: %w", srv.socket, err)
 	}
-	srv.listener.SetUnlinkOnClose(false) // the short address means nothing once the folder is closed
 	return srv, nil
 }
 
@@ -110,17 +112,7 @@ func (s *Server) Close() error {
 
 // Serve answers callers, each in a goroutine of its own, until Close.
 func (s *Server) Serve(handlers Handlers) {
-	for {
-		socket, err := s.listener.AcceptUnix()
-		switch {
-		case errors.Is(err, net.ErrClosed):
-			return
-		case err != nil:
-			time.Sleep(50 * time.Millisecond) // out of descriptors, for now
-		default:
-			go s.serve(socket, handlers)
-		}
-	}
+	unixsock.Accept(s.listener, func(socket *net.UnixConn) { go s.serve(socket, handlers) })
 }
 
 func (s *Server) serve(socket *net.UnixConn, handlers Handlers) {
@@ -168,48 +160,49 @@ func Dial(s Session, op string) (*wire.Conn, error) {
 }
 
 func connect(id string) (socket *net.UnixConn, key string, err error) {
-	reg, err := openRegistry()
+	dir, err := registryDir()
 	if err != nil {
 		return nil, "", err
 	}
-	defer reg.dir.Close()
-	rec, err := readRecord(reg.path(id + recordSuffix))
+	rec, err := readRecord(filepath.Join(dir, id+recordSuffix))
 	if err == nil {
-		socket, err = net.DialUnix("unix", nil, reg.address(id))
+		socket, err = unixsock.Dial(filepath.Join(dir, id+socketSuffix))
 	}
 	return socket, rec.Key, err
 }
 
-// Answer returns the handler of an op that is one request and one reply.
-func Answer[Request, Reply any](answer func(Request) (Reply, error)) func(*wire.Conn) {
-	return func(conn *wire.Conn) {
+// A Call is an op that is one request and one reply.
+type Call[Request, Reply any] string
+
+type result[Reply any] struct {
+	Failure Failure
+	Reply   Reply
+}
+
+// Handle adds the call to handlers.
+func (op Call[Request, Reply]) Handle(handlers Handlers, answer func(Request) (Reply, error)) {
+	handlers[string(op)] = func(conn *wire.Conn) {
 		var request Request
-		if receive(conn, &request) != nil {
-			return
-		}
-		reply, err := answer(request)
-		if conn.Send(FailureOf(err)) == nil && err == nil {
-			_ = conn.Send(reply) // the caller has gone
+		if receive(conn, &request) == nil {
+			reply, err := answer(request)
+			_ = conn.Send(result[Reply]{FailureOf(err), reply}) // the caller has gone
 		}
 	}
 }
 
-// Call makes a request of an op that is served by Answer. An error from there keeps its text and hint.
-func Call[Reply, Request any](s Session, op string, request Request) (Reply, error) {
-	var reply Reply
-	conn, err := Dial(s, op)
+// Make makes the call to a running session. An error from there keeps its text and hint.
+func (op Call[Request, Reply]) Make(s Session, request Request) (Reply, error) {
+	var r result[Reply]
+	conn, err := Dial(s, string(op))
 	if err != nil {
-		return reply, err
+		return r.Reply, err
 	}
 	defer conn.Close()
 	defer time.AfterFunc(6*patience, func() { conn.Close() }).Stop()
 	if err = conn.Send(request); err == nil {
-		err = receiveFailure(conn)
+		err = receive(conn, &r)
 	}
-	if err == nil {
-		err = receive(conn, &reply)
-	}
-	return reply, err
+	return r.Reply, cmp.Or(err, r.Failure.Err())
 }
 
 func receive[Message any](conn *wire.Conn, msg *Message) error {
@@ -220,8 +213,6 @@ func receive[Message any](conn *wire.Conn, msg *Message) error {
 
 func receiveFailure(conn *wire.Conn) error {
 	var f Failure
-	if err := receive(conn, &f); err != nil {
-		return err
-	}
-	return f.Err()
+	err := receive(conn, &f)
+	return cmp.Or(err, f.Err())
 }

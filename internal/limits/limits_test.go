@@ -129,6 +129,9 @@ func TestAContainersLimitIsNotBlamedOnThePolicy(t *testing.T) {
 				mounted[i].own = filepath.Join(container.cgroups[at].dir, inner)
 			}
 		}
+		if loose.Key == "pids" && !slices.ContainsFunc(container.cgroups, func(cg *cgroup) bool { return read(cg.dir, "pids.peak") != "" }) {
+			continue // before Linux 6.1
+		}
 		g := new(Group)
 		testenv.Must(t, g.enforce(mounted, loose, true))
 		if run(g, script) == nil {

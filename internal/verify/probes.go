@@ -14,6 +14,8 @@ import (
 
 	"github.com/miekg/dns"
 	"golang.org/x/sys/unix"
+
+	"github.com/belay-sandbox/belay/internal/unixsock"
 )
 
 // A probe is one attempt. It aims only at its targets.
@@ -159,14 +161,8 @@ func networkNamespace() string {
 	return name
 }
 
-// reachControl connects through the socket's folder, since an address holds only 108 bytes.
 func reachControl(t targets) error {
-	dir, err := unix.Open(filepath.Dir(t.Control), unix.O_PATH|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(dir)
-	conn, err := net.Dial("unix", fmt.Sprintf("/proc/self/fd/%d/%s", dir, filepath.Base(t.Control)))
+	conn, err := unixsock.Dial(t.Control)
 	if err != nil {
 		return err
 	}
