@@ -154,10 +154,10 @@ func (t *tree) add(m Mount, given int) (err error) {
 	case Overlay:
 		mount, err = t.overlay(m)
 	case File:
-		if path.Dir(m.Target) == "/.belay" && m.Source == "" {
-			return t.write(m.Target[1:], m, given, 0o644) // the root ends up read-only
+		if path.Dir(m.Target) == "/.belay" {
+			return t.write(m.Target[1:], m.Data, 0o644) // the root ends up read-only
 		}
-		mount, err = t.file(m, given, 0o644)
+		mount, err = t.file(m.Data, 0o644)
 		attrs = sealed
 	case Writable, Home:
 		mount, err = cloneTree(m.Source)
@@ -230,7 +230,7 @@ func (t *tree) cover(path string) error {
 	}
 	defer unix.Close(at)
 	if !isDir(at) {
-		mount, err := t.file(Mount{}, -1, 0)
+		mount, err := t.file(nil, 0)
 		if err != nil {
 			return err
 		}
@@ -254,33 +254,23 @@ func (t *tree) scratchName() string {
 	return scratchDir + "/" + strconv.Itoa(t.scratch)
 }
 
-// file returns a mount of a File.
-func (t *tree) file(m Mount, data int, mode uint32) (int, error) {
-	name := strings.TrimPrefix(m.Source, "/")
-	if name == "" {
-		name = t.scratchName()
-		if err := t.write(name, m, data, mode); err != nil {
-			return -1, err
-		}
+// file returns a mount of a new file.
+func (t *tree) file(data []byte, mode uint32) (int, error) {
+	name := t.scratchName()
+	if err := t.write(name, data, mode); err != nil {
+		return -1, err
 	}
-	return unix.OpenTree(t.root, name, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_SYMLINK_NOFOLLOW)
+	return unix.OpenTree(t.root, name, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
 }
 
-// write makes a file in the root, with the content of m, which may have come as a descriptor.
-func (t *tree) write(name string, m Mount, data int, mode uint32) error {
+// write makes a file in the root.
+func (t *tree) write(name string, data []byte, mode uint32) error {
 	fd, err := unix.Openat(t.root, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, mode)
 	if err != nil {
 		return err
 	}
 	defer unix.Close(fd)
-	n, want := 0, len(m.Data)
-	if data >= 0 {
-		want = int(m.Size)
-		n, err = unix.Sendfile(fd, data, new(int64), want)
-	} else if want > 0 {
-		n, err = unix.Write(fd, m.Data)
-	}
-	if n < want {
+	if n, err := unix.Write(fd, data); n < len(data) {
 		return cmp.Or[error](err, unix.ENOSPC)
 	}
 	return nil

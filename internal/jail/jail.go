@@ -166,7 +166,6 @@ func (j *Jail) Build(spec Spec) error {
 	}
 	spec.Mounts = slices.Clone(spec.Mounts)
 	trees := j.shieldSystem(&spec)
-	trees = detachLargeFiles(spec.Mounts, trees)
 	defer wire.CloseAll(trees)
 	replies := make(chan reply, len(spec.Mounts)+1)
 	j.send(request{Op: opBuild, Spec: &spec}, append(trees, spec.Tasks...), func(r reply) { replies <- r })
@@ -196,27 +195,6 @@ func (j *Jail) Build(spec Spec) error {
 		time.AfterFunc(abortDelay, func() { j.armAbort(connections) })
 	}
 	return nil
-}
-
-// detachLargeFiles moves the data of large Files, such as a bundle of certificates, to descriptors. Within a
-// message it would be copied twice more, into memory that is slow to come by.
-func detachLargeFiles(mounts []Mount, trees []int) []int {
-	for i, m := range mounts {
-		if len(m.Data) < 16<<10 || m.Source != "" {
-			continue
-		}
-		fd, err := unix.MemfdCreate("file", unix.MFD_CLOEXEC)
-		if err != nil {
-			continue // it goes the slow way
-		}
-		if n, _ := unix.Pwrite(fd, m.Data, 0); n != len(m.Data) {
-			unix.Close(fd)
-			continue
-		}
-		trees = append(trees, fd)
-		mounts[i].Data, mounts[i].Size, mounts[i].Tree = nil, int64(len(m.Data)), len(trees)
-	}
-	return trees
 }
 
 // Pid returns init's process ID on the host. It is valid from Build to Close.

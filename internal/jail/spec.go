@@ -27,7 +27,7 @@ const (
 	Tmpfs                // an empty folder in memory, of at most Size bytes
 	Overlay              // Source, with changes kept in memory, up to Size bytes
 	Cover                // nothing: hides the file or folder at Target, if there is one
-	File                 // Data, or else what the earlier File whose Target is Source holds; read-only
+	File                 // Data, read-only
 	Symlink              // a link to Source
 	Fuse                 // the file system that Serve provides
 )
@@ -37,7 +37,7 @@ const (
 type Mount struct {
 	Kind     Kind
 	Target   string // absolute, inside
-	Source   string // absolute, and but for a File on the host; a symlink on the way is an error
+	Source   string // absolute, on the host; a symlink on the way is an error
 	Size     int64
 	Data     []byte
 	Optional bool // leave it out if Target is missing from a read-only folder
@@ -45,7 +45,7 @@ type Mount struct {
 	// Serve takes over the descriptor of /dev/fuse. It must return once it answers requests.
 	Serve func(fd int) error
 
-	Tree int // set by Build: the position, from 1, of a prepared mount or a File's data among the descriptors sent
+	Tree int // set by Build: the position, from 1, of a prepared mount among the descriptors sent
 }
 
 // A Spec is everything that init builds. Without namespaces there is no tree to build, and Mounts only says which

@@ -131,12 +131,9 @@ func (p *Plan) shows(real string) bool {
 	return false
 }
 
-// FileDir returns the folder in which commands find what File makes.
-func (p *Plan) FileDir() string { return cmp.Or(p.config.Scratch, "/.belay") }
-
 // File makes a read-only file, and returns where commands find it.
 func (p *Plan) File(name string, data []byte) (string, error) {
-	path := filepath.Join(p.FileDir(), name)
+	path := filepath.Join(cmp.Or(p.config.Scratch, "/.belay"), name)
 	if p.config.Scratch == "" {
 		p.add(jail.Mount{Kind: jail.File, Target: path, Data: data})
 		return path, nil
