@@ -128,11 +128,22 @@ func TestTheSocketServesOnlyThoseWhoCanReadTheRecord(t *testing.T) {
 		socket, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: srv.socket})
 		testenv.Must(t, err)
 		conn := wire.New(socket)
-		testenv.Must(t, conn.Send(hello{version, key, "upper"}))
+		testenv.Must(t, conn.Send(hello{key, "upper"}))
 		if err := receiveFailure(conn); (err == nil) != served {
 			t.Errorf("key %q: %v", key, err)
 		}
 		conn.Close()
+	}
+}
+
+func TestASessionOfAnotherVersionIsListedButNotSpokenTo(t *testing.T) {
+	testenv.Isolate(t)
+	srv := listen(t, Session{ID: "a1"})
+	testenv.Must(t, os.WriteFile(srv.record.Name(), []byte(`{"v":1,"id":"a1"}`), 0o600))
+	s, err := Find("a1")
+	testenv.Must(t, err)
+	if _, err := Dial(s, "upper"); err == nil || !strings.Contains(err.Error(), "another version") {
+		t.Errorf("got %v", err)
 	}
 }
 

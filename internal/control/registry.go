@@ -26,7 +26,7 @@ import (
 )
 
 const (
-	version      = 1
+	version      = 2 // of the record, and of every message: their fields go by position
 	recordSuffix = ".json"
 	socketSuffix = ".sock"
 

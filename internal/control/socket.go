@@ -24,10 +24,7 @@ import (
 const patience = 5 * time.Second
 
 // hello opens a conversation.
-type hello struct {
-	V       int
-	Key, Op string
-}
+type hello struct{ Key, Op string }
 
 // A Failure is an error on its way through the socket, with its hint. The zero value is none. One answers each
 // hello.
@@ -125,9 +122,7 @@ func (s *Server) serve(socket *net.UnixConn, handlers Handlers) {
 	}
 	serve := handlers[h.Op]
 	var err error
-	if h.V != version {
-		err = hint.Errorf("use the belay that started it", "it was started by another version of belay")
-	} else if serve == nil {
+	if serve == nil {
 		err = hint.Errorf("use the belay that started it", "it does not take %q requests", h.Op)
 	}
 	if conn.Send(FailureOf(err)) == nil && err == nil {
@@ -145,7 +140,7 @@ func Dial(s Session, op string) (*wire.Conn, error) {
 	if err == nil {
 		_ = socket.SetDeadline(time.Now().Add(patience))
 		conn := wire.New(socket)
-		if err = conn.Send(hello{version, key, op}); err == nil {
+		if err = conn.Send(hello{key, op}); err == nil {
 			err = receiveFailure(conn)
 		}
 		if err == nil {
@@ -165,6 +160,9 @@ func connect(id string) (socket *net.UnixConn, key string, err error) {
 		return nil, "", err
 	}
 	rec, err := readRecord(filepath.Join(dir, id+recordSuffix))
+	if err == nil && rec.V != version {
+		err = hint.Errorf("use the belay that started it", "it was started by another version of belay")
+	}
 	if err == nil {
 		socket, err = unixsock.Dial(filepath.Join(dir, id+socketSuffix))
 	}
