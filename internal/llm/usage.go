@@ -1,7 +1,5 @@
 package llm
 
-import ()
-
 // askForUsage makes an OpenAI chat stream end with its token counts, and reports whether it would not have.
 func askForUsage(body []byte, root value) ([]byte, bool) {
 	options := root.get("stream_options")
