@@ -11,8 +11,8 @@ import (
 	"strings"
 )
 
-// Credential is the kind of a match that holds the real value of one of the session's credentials.
-const Credential = "credential"
+// credentialKind is the kind of a match that holds the real value of one of the session's credentials.
+const credentialKind = "credential"
 
 // minSecret is the length below which a credential's value would be found in ordinary text.
 const minSecret = 8
@@ -93,7 +93,7 @@ func (sc *Scanner) find(found []Match, s string) []Match {
 		found = detect(found, s)
 	}
 	for _, secret := range sc.secrets {
-		found = findLiteral(found, s, 0, Credential, secret)
+		found = findLiteral(found, s, 0, credentialKind, secret)
 	}
 	slices.SortStableFunc(found, func(a, b Match) int { return cmp.Compare(a.Start, b.Start) })
 	merged := found[:0]
@@ -104,8 +104,8 @@ func (sc *Scanner) find(found []Match, s string) []Match {
 		}
 		last := &merged[len(merged)-1]
 		last.End = max(last.End, m.End)
-		if m.Kind == Credential { // or the credential could be restored as part of something else
-			last.Kind = Credential
+		if m.Kind == credentialKind { // or the credential could be restored as part of something else
+			last.Kind = credentialKind
 		}
 	}
 	return merged

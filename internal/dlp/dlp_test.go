@@ -43,12 +43,12 @@ func TestFindsExactlyTheValue(t *testing.T) {
 			begin + "\r\nProc-Type: 4,ENCRYPTED\r\n\r\n" + pemLine + "\r\n" + end,
 			begin + "\n" + pemLine + "\n" + pemLine,
 		},
-		"email":       {"ada@example.com", "a.b+tag@mail.example.co.uk", "josé@example.es", "x_y@163.com"},
-		"phone":       {"(415) 555-0132", "415-555-0132", "415.555.0132", "+1 415 555 0132", "+1 (415) 555-0132", "+14155550132", "+44 20 7946 0958", "+442079460958", "1-800-555-0199"},
-		"credit_card": {"4111111111111111", "4111 1111 1111 1111", "5555-5555-5555-4444", "3782 822463 10005", "6011111111111117"},
-		"ssn":         {"078-05-1120"},
-		"customer_id": {"CUST-12345678"},
-		Credential:    {secret},
+		"email":        {"ada@example.com", "a.b+tag@mail.example.co.uk", "josé@example.es", "x_y@163.com"},
+		"phone":        {"(415) 555-0132", "415-555-0132", "415.555.0132", "+1 415 555 0132", "+1 (415) 555-0132", "+14155550132", "+44 20 7946 0958", "+442079460958", "1-800-555-0199"},
+		"credit_card":  {"4111111111111111", "4111 1111 1111 1111", "5555-5555-5555-4444", "3782 822463 10005", "6011111111111117"},
+		"ssn":          {"078-05-1120"},
+		"customer_id":  {"CUST-12345678"},
+		credentialKind: {secret},
 	}
 	sc := scanner(t)
 	for kind, list := range values {

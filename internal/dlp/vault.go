@@ -96,7 +96,7 @@ func (v *Vault) Tokenize(kind, value string) string {
 		}
 	}
 	token := tokenPrefix + string(label[:min(len(label), maxKind)]) + "_" + hex.EncodeToString(mac.Sum(nil))[:tokenDigits]
-	if kind == Credential {
+	if kind == credentialKind {
 		return token
 	}
 	v.mu.Lock()
