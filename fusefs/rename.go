@@ -225,7 +225,7 @@ func (c *call) mayCarry(from, to, e *end) (worst error) {
 	return worst
 }
 
-// mayArrive judges the move of a file that has other names as the making of a link, and that of a symlink likewise.
+// mayArrive judges what a moved file brings to its new path: other names, or the target of a symlink.
 func (c *call) mayArrive(from *end, to policy.Entry) error {
 	if from.st.Nlink == 1 {
 		return c.mayDivert(to)
