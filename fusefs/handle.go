@@ -102,6 +102,7 @@ func (f *fileSystem) useHandle(id uint64) (*handle, []approval) {
 		return nil, nil
 	}
 	h.users.Add(1)
+	h.node.described = false // the kernel drops some attributes after a read or a write
 	return h, h.approved
 }
 

@@ -40,6 +40,7 @@ func (f *fileSystem) dropRange(n *node, offset int64, length int) {
 // invalidate reports whether the kernel knows n.
 func (f *fileSystem) invalidate(n *node, from int64) (known bool) {
 	f.mu.Lock()
+	n.described = false
 	wait := n.held > 0 && n.folder == nil && from != attributesOnly
 	if wait && n.overdue == nil {
 		n.overdue = new([]string)

@@ -88,6 +88,7 @@ func (c *call) enter(p place, st *unix.Statx_t, out *fuse.EntryOut) (*node, erro
 	n.lookups++
 	n.linked = n.linked || n.folder == nil && st.Nlink > 1
 	nameWatched, watched := p.parent.watched(), n.watched()
+	n.described = watched
 	c.mu.Unlock()
 
 	// A folder's times change with its entries, which only a watch on the folder itself reports.
@@ -157,7 +158,8 @@ func (c *call) replyAttr(st *unix.Statx_t, out *fuse.AttrOut) {
 	if n.removed {
 		out.Nlink = 0 // its name in the trash does not count
 	}
-	out.SetTimeout(timeout(n.watched() && (len(n.names) > 0 || n == c.root)))
+	n.described = n.watched() && (len(n.names) > 0 || n == c.root)
+	out.SetTimeout(timeout(n.described))
 }
 
 // readlink replies with a symlink's text. The kernel resolves it inside the sandbox.

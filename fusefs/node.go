@@ -26,6 +26,8 @@ type node struct {
 	cached  bool // the kernel may hold some of its content
 	stale   bool // and that content is out of date
 
+	described bool // the kernel probably has its current attributes
+
 	held    int32 // requests or notifications that may keep the kernel's lock on it for long
 	lookups uint64
 	names   []name
@@ -197,7 +199,7 @@ func (f *fileSystem) attach(at name, n *node) bool {
 	f.collect(f.detach(at))
 	siblings.children[at.base] = n
 	n.names = append(n.names, at)
-	n.former, n.removed = "", false
+	n.former, n.removed, n.described = "", false, false
 	if siblings.absent[at.base] {
 		delete(siblings.absent, at.base)
 		f.absentNames--

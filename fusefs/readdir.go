@@ -100,6 +100,10 @@ func (c *call) addEntry(here place, e listed, out *fuse.DirEntryList) bool {
 		return out.AddDirLookupEntry(entry) != nil
 	}
 	p := place{name{here.parent, e.base}, here.dir, join(here.path, e.base)}
+	if c.isDescribed(p.name, e.ino) {
+		entry.Mode = unix.S_IFREG
+		return c.hidden(p.path, false) || out.AddDirLookupEntry(entry) != nil
+	}
 	st, err := c.statVisible(p)
 	if err != nil {
 		// A folder with no search permission gives names and nothing else.
@@ -111,6 +115,15 @@ func (c *call) addEntry(here place, e listed, out *fuse.DirEntryList) bool {
 		_, _ = c.enter(p, &st, reply) // on failure the entry has no node, and the kernel looks it up if it cares
 	}
 	return reply != nil
+}
+
+// isDescribed reports whether a name leads to a regular file whose attributes a listing can leave out. If the
+// kernel lacks them after all, it asks.
+func (f *fileSystem) isDescribed(at name, ino uint64) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	n := at.parent.folder.children[at.base]
+	return n != nil && n.described && n.lookups > 0 && n.kind == unix.S_IFREG && n.inode.ino == ino && !n.linked
 }
 
 // readFolder returns all entries of a host folder, "." and ".." included.
