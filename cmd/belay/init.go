@@ -97,6 +97,7 @@ func policyFor(root string, presets []string) string {
 		}
 	}
 	return fmt.Sprintf(`# What an agent may do here under belay. Its own preset is picked from the command.
+# No sandbox can write a belay.yaml, so once this one is committed, make worktrees and clones outside.
 # Secrets cannot be read, git hooks cannot be changed, and `+"`belay undo`"+` takes changes back.
 version: 1
 
