@@ -55,6 +55,11 @@ func (x *execution) aboutToWait() {
 	}
 }
 
+// sameSearch reports whether x is a PATH search that goes on after a refusal, and finds /usr/bin's program again in /bin.
+func (x *execution) sameSearch(refused *execution) bool {
+	return refused != nil && slices.Equal(refused.Argv, x.Argv) && refused.Path != x.Path
+}
+
 // judge decides a program, however the gate came to see it, and asks a person if a rule says so. It logs and
 // explains a no. refused, if not nil, is the last program that the same process was denied.
 func (c *Commands) judge(ctx context.Context, x, refused *execution) (policy.Decision, bool) {
@@ -62,8 +67,7 @@ func (c *Commands) judge(ctx context.Context, x, refused *execution) (policy.Dec
 	if d.Effect == policy.Allow || c.mode == policy.GateOff {
 		return d, true
 	}
-	// A PATH search goes on after a refusal, and finds /usr/bin's program again in /bin.
-	if refused != nil && slices.Equal(refused.Argv, x.Argv) && refused.Path != x.Path {
+	if x.sameSearch(refused) {
 		return d, false
 	}
 	x.aboutToWait()
@@ -87,8 +91,12 @@ func (c *Commands) exec(ctx context.Context, call *notify.Call, hold func()) uni
 		return unix.EAGAIN // the caller has gone, or there is no descriptor left to follow it by
 	}
 	c.steps.enter(proc.pid, a, x, prog)
-	if _, ok := c.judge(ctx, x, proc.refused.Load()); !ok {
-		if proc.refused.Store(x); x.first {
+	refused := proc.refused.Load()
+	if _, ok := c.judge(ctx, x, refused); !ok {
+		if !x.sameSearch(refused) { // a new search is known by its coming back to this path
+			proc.refused.Store(x)
+		}
+		if x.first {
 			c.gate.Record(x.ended(time.Now(), new(statusRefused)))
 		}
 		return unix.EACCES

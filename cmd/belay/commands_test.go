@@ -155,6 +155,26 @@ func TestEveryWayOfStartingAProgramIsJudged(t *testing.T) {
 	}
 }
 
+func TestEachPathSearchOfOneProcessIsRefusedOnce(t *testing.T) {
+	g := newGated(t, execNoTouch)
+	testenv.Need(t, "python3")
+	g.program("a/touch", "#!/bin/sh\n")
+	g.program("b/touch", "#!/bin/sh\n")
+	g.run("python3", "-c", `
+import os
+for _ in range(2):
+    try: os.execvpe("touch", ["touch", "bad"], {"PATH": "a:b"})
+    except PermissionError: pass
+`)
+	refusals := 0
+	for _, e := range g.denials(audit.Exec) {
+		refusals += e.Times()
+	}
+	if refusals != 2 {
+		t.Errorf("two searches were logged as %d refusals", refusals)
+	}
+}
+
 func TestARefusedFirstCommandExitsWith126(t *testing.T) {
 	g := newGated(t, execNoTouch)
 	if o := g.run("touch", "bad"); o.status != 126 || strings.Count(o.stderr, "it is bad") != 1 || g.has("bad") {
