@@ -36,7 +36,7 @@ func (c *Commands) resolve(x *execution, thread int, path string) (string, error
 func locate(argv []string, search string, resolve func(path string) (string, error)) (policy.Exec, error) {
 	paths := argv[:1]
 	if !strings.Contains(argv[0], "/") {
-		paths = filepath.SplitList(search)
+		paths = strings.Split(search, ":") // an empty one is the current folder, as for init and the shells
 		for i, dir := range paths {
 			paths[i] = filepath.Join(dir, argv[0])
 		}

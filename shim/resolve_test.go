@@ -50,3 +50,10 @@ func TestProgramsAreFoundBeneathTheRoot(t *testing.T) {
 		})
 	}
 }
+
+func TestAnEmptyPathIsTheCurrentFolder(t *testing.T) {
+	x, err := locate([]string{"link"}, "", func(path string) (string, error) { return "/real/" + path, nil })
+	if x.Resolved != "/real/link" || err != nil {
+		t.Errorf("found %+v, %v", x, err)
+	}
+}
