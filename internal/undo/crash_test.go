@@ -84,6 +84,8 @@ func beVictim(t *testing.T) {
 		work = func() { m.liveSession(fmt.Sprintf("s%x", n)) }
 	case "restore":
 		work = func() { _ = m.restore("d", m.abs("d"), false) }
+	case "force-restore":
+		work = func() { _ = m.restore("a", m.abs("a"), true) }
 	case "force":
 		work = func() { _, _ = m.undo(Selection{}, true) }
 	case "undo-d":
@@ -198,16 +200,60 @@ func TestFinishingForcesWhatWasAgreedToAndNoMore(t *testing.T) {
 		want := "old"
 		if editedAfterKill {
 			want = "the user's latest"
-			testenv.Eventually(t, "the change time moves on", func() bool {
-				testenv.Write(t, m.root, map[string]string{"c": want})
-				c, _ := journal.Stat(unix.AT_FDCWD, m.abs("c"))
-				request, _ := journal.Stat(unix.AT_FDCWD, requestFile(m.ws))
-				return c.Ctime > request.Mtime
-			})
+			m.editAfterKill("c", want)
 		}
 		if line, finished := Finish(m.ws); finished == editedAfterKill {
 			t.Error(line)
 		}
 		m.has("c", want)
 	}
+}
+
+// editAfterKill writes a file on the host, measurably later than the killed command began.
+func (m *monkey) editAfterKill(name, content string) {
+	testenv.Eventually(m.T, "the change time moves on", func() bool {
+		testenv.Write(m.T, m.root, map[string]string{name: content})
+		file, _ := journal.Stat(unix.AT_FDCWD, m.abs(name))
+		request, _ := journal.Stat(unix.AT_FDCWD, requestFile(m.ws))
+		return file.Ctime > request.Mtime
+	})
+}
+
+func TestFinishingLooksIntoAFolderThatIsInTheWay(t *testing.T) {
+	for _, editedAfterKill := range []bool{false, true} {
+		m := &monkey{world: newWorld(t, map[string]string{"a": "old"})}
+		m.must(errors.Join(m.remove("a"), m.journal.Close()))
+		testenv.Write(t, m.root, map[string]string{"a/deep/1": "the user's", "a/deep/2": "the user's"})
+		var left []os.DirEntry
+		m.killWhen(func(int) bool {
+			left, _ = os.ReadDir(m.abs("a/deep"))
+			return len(left) == 1
+		}, "force", 0)
+		name, want := "a", "old"
+		if editedAfterKill {
+			name, want = "a/deep/"+left[0].Name(), "the user's latest"
+			m.editAfterKill(name, want)
+		}
+		if line, finished := Finish(m.ws); finished == editedAfterKill {
+			t.Fatal(line)
+		}
+		m.has(name, want)
+	}
+}
+
+func TestFinishingKeepsAnEditToWhatWasRestoredAlready(t *testing.T) {
+	m := &monkey{world: newWorld(t, map[string]string{"a": "old"})}
+	m.must(errors.Join(m.write("a", "agent"), m.journal.Close()))
+	m.killWhen(func(int) bool {
+		if data, _ := os.ReadFile(m.abs("a")); string(data) != "old" {
+			return false
+		}
+		h, err := journal.Load(m.ws)
+		return err == nil && h.Records[len(h.Records)-1].Op == journal.After
+	}, "force-restore", 0)
+	m.editAfterKill("a", "the user's latest")
+	if line, finished := Finish(m.ws); finished {
+		t.Error(line)
+	}
+	m.has("a", "the user's latest")
 }

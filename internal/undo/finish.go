@@ -136,18 +136,31 @@ func (r *request) finish(ws *state.Workspace, asked int64) error {
 }
 
 // hasConflictAfter reports whether a conflict is over a file that anyone but step has changed after a time.
-func (p *Plan) hasConflictAfter(time int64, step uint64, h *history) bool {
-	handled := map[journal.ID]bool{}
+func (p *Plan) hasConflictAfter(time int64, step uint64, h *history) (found bool) {
+	handled := map[journal.ID]*journal.State{} // as step last saw it
 	for _, rec := range h.Records {
 		if rec.Step == step {
-			handled[rec.State.ID] = true
+			handled[rec.State.ID] = &rec.State
 		}
 	}
-	return slices.ContainsFunc(p.roots, func(r *rootPlan) bool {
-		return slices.ContainsFunc(r.items, func(it *item) bool {
-			return it.conflict != "" && it.now.Ctime > time && (it.edited || !handled[it.now.ID])
-		})
-	})
+	// What is in the way has no item that says whether it was edited, and a folder goes with all that it holds.
+	inTheWay := func(_ string, s *journal.State) {
+		seen := handled[s.ID]
+		found = found || s.Ctime > time && (seen == nil || !s.IsDir() && !s.SameContent(seen))
+	}
+	for _, r := range p.roots {
+		for _, it := range r.items {
+			if it.conflict == "" {
+				continue
+			}
+			found = found || it.now.Ctime > time && (it.edited || handled[it.now.ID] == nil)
+			if it.evicts {
+				inTheWay(it.from, &it.now)
+				r.live.walk(it.from, inTheWay)
+			}
+		}
+	}
+	return found
 }
 
 // targets returns what is left to restore. A file that has left the trash is back already.
