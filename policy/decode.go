@@ -148,7 +148,11 @@ func (d *decoder) list(n *yaml.Node, v reflect.Value, k key) {
 		d.fail(n, "name at least one, or remove the entry", "%s is an empty list", k.path)
 	}
 	if n.Kind == yaml.ScalarNode && oneOf(k.name, "args", "subcommand") && strings.ContainsAny(strings.TrimSpace(n.Value), " \t") {
-		d.fail(n, "write a list, such as [push, origin]", "%s holds several words, and would match only one argument that has them all", k.path)
+		fix := "write a list, such as [push, origin]"
+		if k.name == "subcommand" { // its list is of alternatives, so [stash, push] would match every push
+			fix = "keep the first word here, and put the rest in args"
+		}
+		d.fail(n, fix, "%s holds several words, and would match only one argument that has them all", k.path)
 	}
 	list := reflect.MakeSlice(v.Type(), len(nodes), len(nodes)+v.Len())
 	for i, item := range nodes {

@@ -59,6 +59,7 @@ func TestMistakesNamePlaceCauseAndFix(t *testing.T) {
 		{"```yaml\nenv: {}\n```", "1:1", "Markdown", "backticks"},
 		{"network:\n  mode:\u00a0none\n  rate: 1/s", "2:8", "not valid YAML", "no-break space"},
 		{"network:\n  mode:\u00a0none", "2:3", "must be a mapping", "no-break space"},
+		{"commands: {rules: {command: git, subcommand: stash push, decision: allow}}", "1:46", "several words", "the rest in args"},
 		{"env: {deny: A\u200b}", "1:13", `\u200b`, "invisible"},
 		{"- network", "1:1", "must be a mapping", "no dash"},
 		{"network: {mode: [none]}", "1:17", "single value", "one value"},
