@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/belay-sandbox/belay/internal/hint"
+	_ "github.com/belay-sandbox/belay/internal/jail/ahead" // starts init for `belay run`
 	"github.com/belay-sandbox/belay/internal/text"
 	"github.com/belay-sandbox/belay/sandbox"
 )

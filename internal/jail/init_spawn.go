@@ -88,9 +88,17 @@ func (s *server) build(id uint64, spec *Spec, fds []int) ([]int, error) {
 }
 
 func (s *server) spawn(id uint64, c *Command, streams []int) error {
+	err := s.start(id, c, streams)
+	if err == nil {
+		return nil
+	}
 	if err := unix.Access(c.Dir+"/.", unix.X_OK); err != nil {
 		return fmt.Errorf("cannot start in %s: %s", c.Dir, err.Error()) // not wrapped: the command was not at fault
 	}
+	return err
+}
+
+func (s *server) start(id uint64, c *Command, streams []int) error {
 	path, err := lookPath(c)
 	if err != nil {
 		return err

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -40,10 +41,24 @@ type Jail struct {
 	usage   syscall.Rusage
 }
 
+// ahead is what StartAhead has started, until Start takes it.
+var ahead atomic.Pointer[Jail]
+
+// StartAhead begins the work of the next Start, guessing that it will have no options.
+func StartAhead() {
+	j, _ := Start(Options{}) // Start meets the error again
+	ahead.Store(j)
+}
+
 // Start makes the namespaces and starts init in them, in the background. Build tells how that went.
 func Start(o Options) (*Jail, error) {
 	if len(os.Args) > 0 && os.Args[0] == initName {
 		return nil, errors.New("this program must call sandbox.Init before anything else")
+	}
+	if j := ahead.Swap(nil); j != nil && o == (Options{}) {
+		return j, nil
+	} else if j != nil {
+		j.Close()
 	}
 	crash, err := unix.MemfdCreate(initName, unix.MFD_CLOEXEC)
 	if err != nil {
