@@ -13,6 +13,7 @@ import (
 	"github.com/belay-sandbox/belay/internal/hint"
 	"github.com/belay-sandbox/belay/internal/home"
 	"github.com/belay-sandbox/belay/internal/hostexec"
+	"github.com/belay-sandbox/belay/internal/jail"
 	"github.com/belay-sandbox/belay/internal/rootfs"
 	"github.com/belay-sandbox/belay/internal/state"
 	"github.com/belay-sandbox/belay/policy"
@@ -154,7 +155,7 @@ func environment(p *policy.Policy, planned []string, session string) []string {
 	for _, name := range slices.Sorted(maps.Keys(p.Env.Set)) {
 		env = append(env, name+"="+p.Env.Set[name])
 	}
-	defaults := []string{"PATH=" + cmp.Or(os.Getenv("PATH"), "/usr/local/bin:/usr/bin:/bin"), "SHELL=" + rootfs.Shell()}
+	defaults := []string{"PATH=" + cmp.Or(os.Getenv("PATH"), jail.SearchPath(nil)), "SHELL=" + rootfs.Shell()}
 	return overlayEnv(overlayEnv(defaults, p.Environ(os.Environ())), env)
 }
 

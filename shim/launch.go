@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"strings"
 	"time"
 
 	"github.com/belay-sandbox/belay/internal/hint"
@@ -44,7 +43,7 @@ func Status(err error) int {
 func (c *Commands) Launch(ctx context.Context, cmd jail.Command, streams [3]int, agent bool) (_ *jail.Process, exited func(status int), err error) {
 	x := &execution{Exec: policy.Exec{Argv: cmd.Argv, Path: cmd.Argv[0]}, dir: cmd.Dir, began: time.Now()}
 	if p := c.gate.Policy(); restricts(p) || len(p.Commands.Agents) > 0 {
-		x.Exec, err = locate(cmd.Argv, searchPath(cmd.Env), func(path string) (string, error) { return c.resolve(x, c.jail.Pid(), path) })
+		x.Exec, err = locate(cmd.Argv, jail.SearchPath(cmd.Env), func(path string) (string, error) { return c.resolve(x, c.jail.Pid(), path) })
 		if err != nil && restricts(p) {
 			return nil, nil, fmt.Errorf("finding %s: %w", shorten(text.Safe(x.Path)), err)
 		}
@@ -92,15 +91,4 @@ func (c *Commands) start(a *actor, cmd jail.Command, streams [3]int) (*jail.Proc
 		err = notStarted{err, statusRefused}
 	}
 	return process, err
-}
-
-// searchPath returns the PATH in which init will look for a command.
-func searchPath(env []string) string {
-	search := "/usr/local/bin:/usr/bin:/bin"
-	for _, v := range env {
-		if list, ok := strings.CutPrefix(v, "PATH="); ok {
-			search = list
-		}
-	}
-	return search
 }

@@ -120,7 +120,8 @@ func refuseInside(cmd *cobra.Command) error {
 	switch cmd.Name() {
 	case "allow", "approve", "reject", "trust", "log", "diff", "undo", "trash", "watch", "ps", "stop", "home":
 		if os.Getenv("BELAY_SESSION") != "" {
-			return hint.Errorf("the user can run it outside, in another terminal", "`%s` does not work inside a sandbox", cmd.CommandPath())
+			return hint.Errorf("the user can run it outside, in another terminal; for a belay that was itself started inside, unset BELAY_SESSION",
+				"`%s` does not work inside a sandbox", cmd.CommandPath())
 		}
 	}
 	return nil

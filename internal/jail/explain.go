@@ -21,8 +21,6 @@ func explainClone(err error, shared bool) error {
 	errors.As(err, &errno)
 	fix := askDoctor
 	switch {
-	case os.Getenv("BELAY_SESSION") != "":
-		fix = "this is already inside a belay sandbox: run it outside"
 	case errno == syscall.EAGAIN:
 		fix = "there are too many processes: raise the limit with ulimit -u"
 	case errno == syscall.ENOENT:
@@ -42,6 +40,9 @@ func explainClone(err error, shared bool) error {
 
 // privilegeHint explains being refused something that the owner of a user namespace normally may do.
 func privilegeHint() string {
+	if os.Getenv("BELAY_SESSION") != "" {
+		return "this is already inside a belay sandbox: run it outside"
+	}
 	if sysctlIs("kernel/apparmor_restrict_unprivileged_userns", "1") {
 		return "AppArmor restricts user namespaces here: `belay doctor` prints the profile that allows them for belay"
 	}

@@ -131,19 +131,23 @@ func (s *server) start(id uint64, c *Command, streams []int) error {
 	return nil
 }
 
-// lookPath searches the command's own PATH.
+// SearchPath returns the PATH in which init looks for a command with this environment.
+func SearchPath(env []string) string {
+	search := "/usr/local/bin:/usr/bin:/bin"
+	for _, v := range env {
+		if value, ok := strings.CutPrefix(v, "PATH="); ok {
+			search = value
+		}
+	}
+	return search
+}
+
 func lookPath(c *Command) (string, error) {
 	name := c.Argv[0]
 	candidates := []string{name}
 	if !strings.Contains(name, "/") {
-		search := "/usr/local/bin:/usr/bin:/bin"
-		for _, v := range c.Env {
-			if value, ok := strings.CutPrefix(v, "PATH="); ok {
-				search = value
-			}
-		}
 		candidates = nil
-		for dir := range strings.SplitSeq(search, ":") {
+		for dir := range strings.SplitSeq(SearchPath(c.Env), ":") {
 			candidates = append(candidates, filepath.Join(dir, name))
 		}
 	}

@@ -47,6 +47,10 @@ func newTree() (*tree, error) {
 // build adds mounts and makes the tree the root. serve hands /dev/fuse to the supervisor, for the i'th mount.
 func (t *tree) build(mounts []Mount, trees []int, serve func(i, fd int, connection uint32)) error {
 	defer unix.Close(t.root)
+	// Until now the host's new mounts have reached this namespace, such as an autofs folder that the plan touched.
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
+		return hint.Errorf(privilegeHint(), "cannot mount in the sandbox: %w", err)
+	}
 	for i, m := range mounts {
 		if m.Kind != Fuse {
 			continue
@@ -89,7 +93,7 @@ func (t *tree) mountHint(m Mount, err error) string {
 }
 
 func (t *tree) begin() (err error) {
-	if err := errors.Join(unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""), unix.Sethostname([]byte(Hostname))); err != nil {
+	if err := unix.Sethostname([]byte(Hostname)); err != nil {
 		return err
 	}
 	if t.root, err = newFS("tmpfs", plain|unix.MOUNT_ATTR_NOATIME, "mode=755"); err != nil { // lookups through /bin stay cached

@@ -166,6 +166,7 @@ func (j *Jail) check(r reply, want int) error {
 		}
 		return ErrGone
 	case r.Error != "":
+		wire.CloseAll(r.fds)
 		return initError{r.Error, r.Hint, r.Errno}
 	case len(r.fds) != want:
 		wire.CloseAll(r.fds)
@@ -185,15 +186,19 @@ func (j *Jail) Build(spec Spec) error {
 	replies := make(chan reply, len(spec.Mounts)+1)
 	j.send(request{Op: opBuild, Spec: &spec}, append(trees, spec.Tasks...), func(r reply) { replies <- r })
 	var connections []uint32
+	var err error
 	r := <-replies
 	for ; r.More; r = <-replies {
-		if err := j.check(r, 1); err != nil {
-			return err
+		if err != nil {
+			wire.CloseAll(r.fds) // which makes init fail, and send its last reply
+		} else if err = j.check(r, 1); err == nil {
+			connections = append(connections, r.Connection)
+			err = spec.Mounts[r.N].Serve(r.fds[0])
 		}
-		connections = append(connections, r.Connection)
-		if err := spec.Mounts[r.N].Serve(r.fds[0]); err != nil {
-			return err
-		}
+	}
+	if err != nil {
+		wire.CloseAll(r.fds)
+		return err
 	}
 	want := 2
 	if spec.Listen {

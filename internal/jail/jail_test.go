@@ -118,3 +118,41 @@ func TestManyRequestsOutliveACollection(t *testing.T) {
 		t.Errorf("status %v", status)
 	}
 }
+
+func TestHostMountsShowUntilTheBuildAndNotAfter(t *testing.T) {
+	if os.Geteuid() != 0 {
+		t.Skip("only root can mount on the host")
+	}
+	dir := testenv.Scratch(t)
+	mount := func(name string) {
+		testenv.Must(t, os.MkdirAll(dir+name, 0o755))
+		testenv.Must(t, syscall.Mount("", dir+name, "tmpfs", 0, ""))
+		t.Cleanup(func() { testenv.Must(t, syscall.Unmount(dir+name, syscall.MNT_DETACH)) })
+		testenv.Write(t, dir+name, map[string]string{"mounted": ""})
+	}
+	mount("")
+	testenv.Must(t, syscall.Mount("", dir, "", syscall.MS_SHARED, ""))
+	j, err := Start(Options{})
+	testenv.Must(t, err)
+	defer j.Close()
+	_, _ = j.Spawn(Command{}, [3]int{0, 1, 2}) // refused, once init has done all that it can without a Spec
+	mount("/early")
+	testenv.Must(t, j.Build(Spec{Mounts: append(system(), Mount{Kind: ReadOnly, Source: dir, Target: "/host"})}))
+	mount("/late")
+	if out, _ := shell(t, j, "echo /host/*/mounted"); out != "/host/early/mounted" {
+		t.Errorf("the sandbox sees %s", out)
+	}
+}
+
+func TestAFailedBuildKeepsNoDescriptor(t *testing.T) {
+	refuse := func(fd int) error { return errors.Join(syscall.Close(fd), io.ErrNoProgress) }
+	if _, err := build(t, Mount{Kind: Fuse, Target: "/a", Serve: refuse}, Mount{Kind: Fuse, Target: "/b", Serve: refuse}); !errors.Is(err, io.ErrNoProgress) {
+		t.Errorf("got %v", err)
+	}
+	fds, _ := filepath.Glob("/proc/self/fd/*")
+	for _, fd := range fds {
+		if to, _ := os.Readlink(fd); strings.Contains(to, "fuse") {
+			t.Errorf("%s is still open", to)
+		}
+	}
+}

@@ -42,7 +42,7 @@ type Mount struct {
 	Data     []byte
 	Optional bool // leave it out if Target is missing from a read-only folder
 
-	// Serve takes over the descriptor of /dev/fuse. It must return once it answers requests.
+	// Serve takes over the descriptor of /dev/fuse, even if it fails. It must return once it answers requests.
 	Serve func(fd int) error
 
 	Tree int // set by Build: the position, from 1, of a prepared mount among the descriptors sent

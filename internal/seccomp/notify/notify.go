@@ -1,5 +1,5 @@
 // Package notify installs a seccomp filter and speaks the kernel's notification protocol. It is apart from the
-// package that builds filters because a sandbox's init imports it, and should not pay for the system call tables.
+// package that builds filters because a sandbox's init imports it, and should import little.
 package notify
 
 import (
