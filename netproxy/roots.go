@@ -1,6 +1,7 @@
 package netproxy
 
 import (
+	"bytes"
 	"cmp"
 	"crypto/x509"
 	"encoding/pem"
@@ -55,6 +56,7 @@ type root = []byte
 
 // certificatesIn leaves out everything else, such as a key kept in the same file.
 func certificatesIn(data []byte) (certs []root) {
+	data = bytes.ReplaceAll(data, []byte("\ufeff"), nil) // a byte order mark would hide the certificate after it
 	for block, rest := pem.Decode(data); block != nil; block, rest = pem.Decode(rest) {
 		if block.Type == "CERTIFICATE" {
 			certs = append(certs, block.Bytes)

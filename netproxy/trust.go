@@ -17,6 +17,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/belay-sandbox/belay/internal/hint"
 	"github.com/belay-sandbox/belay/internal/state"
 )
 
@@ -27,6 +28,7 @@ const (
 	addedFile  = "ca.pem"        // what a client with roots of its own lacks
 	javaFile   = "ca-bundle.jks"
 	stampFile  = "stamp"
+	lockFile   = "lock"
 )
 
 // A Bind is a file or folder of the host that the sandbox has to see, read-only, at Target.
@@ -42,11 +44,11 @@ func (p *Proxy) WriteTrust(parent string) ([]Bind, error) {
 	held, err := holdFolder(parent)
 	if err == nil {
 		defer p.own(held)
-		p.trustSource = held.Name()
+		p.trustSource = filepath.Dir(held.Name())
 		err = p.writeStores(p.trustSource)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("write the session's CA: %w", err)
+		return nil, hint.Errorf("free some space on that disk, or remove "+parent+" while no session runs", "write the session's CA: %w", err)
 	}
 	binds := []Bind{{p.trustSource, trustDir}}
 	for _, path := range systemBundles() {
@@ -58,14 +60,15 @@ func (p *Proxy) WriteTrust(parent string) ([]Bind, error) {
 	return binds, nil
 }
 
-// holdFolder locks the first numbered folder that no running session has.
+// holdFolder returns the lock of the first numbered folder that no running session has. That is a file, since NFS
+// shows a lock on the folder itself to no other machine.
 func holdFolder(parent string) (*os.File, error) {
 	for n := 0; ; n++ {
 		dir := filepath.Join(parent, strconv.Itoa(n))
 		if err := os.MkdirAll(dir, 0o755); err != nil {
 			return nil, err
 		}
-		f, err := os.Open(dir)
+		f, err := os.OpenFile(filepath.Join(dir, lockFile), os.O_RDWR|os.O_CREATE, 0o600)
 		if err != nil {
 			return nil, err
 		}

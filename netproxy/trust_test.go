@@ -3,11 +3,17 @@ package netproxy
 import (
 	"bytes"
 	"crypto/sha1"
+	"fmt"
 	"os"
 	"path/filepath"
 	"reflect"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/belay-sandbox/belay/internal/hint"
+	"github.com/belay-sandbox/belay/internal/hostexec"
+	"github.com/belay-sandbox/belay/internal/state"
 	"github.com/belay-sandbox/belay/internal/testenv"
 )
 
@@ -72,5 +78,53 @@ func TestStoresAreReusedOnlyWhenFreeAndUpToDate(t *testing.T) {
 	for _, name := range []string{bundleFile, addedFile, javaFile, stampFile} {
 		restart(func() error { return os.Truncate(filepath.Join(dir, name), 5) }, text, other, other)
 		restart(func() error { return os.Remove(filepath.Join(dir, name)) }, text, other, other)
+	}
+}
+
+// Windows tools save a company's root that way.
+func TestRootsMayBeginWithAByteOrderMark(t *testing.T) {
+	w := newWorld(t)
+	other := root("another root")
+	testenv.Must(t, os.WriteFile(w.caFile, fmt.Appendf(nil, "\ufeff%s\ufeff%s", encodePEM(w.ca.cert.Raw), encodePEM(other)), 0o600))
+	if got, err := readCAFile(w.caFile, Config{}); !reflect.DeepEqual(got, []root{w.ca.cert.Raw, other}) {
+		t.Errorf("%d certificates, %v", len(got), err)
+	}
+}
+
+// Only a lock on a file is seen by the other machines that share a home over NFS.
+func TestFolderWithALockedFileIsLeftAlone(t *testing.T) {
+	parent := t.TempDir()
+	testenv.Must(t, os.Mkdir(filepath.Join(parent, "0"), 0o755))
+	theirs, err := os.Create(filepath.Join(parent, "0", lockFile))
+	testenv.Must(t, err)
+	defer theirs.Close()
+	testenv.Must(t, state.Flock(theirs, unix.LOCK_EX))
+	held, err := holdFolder(parent)
+	testenv.Must(t, err)
+	defer held.Close()
+	if !hostexec.Within(held.Name(), filepath.Join(parent, "1")) {
+		t.Error("took", held.Name())
+	}
+}
+
+func TestFullDiskFailsTheStartAndNotTheNext(t *testing.T) {
+	w := newWorld(t)
+	text := allowing(allow("a.test:443", "methods: [GET]"))
+	for _, name := range []string{bundleFile, addedFile, javaFile} {
+		parent := filepath.Join(filepath.Dir(w.caFile), "trust")
+		full := filepath.Join(parent, "0", name)
+		testenv.Must(t, os.RemoveAll(parent))
+		testenv.Must(t, os.MkdirAll(filepath.Dir(full), 0o755))
+		testenv.Must(t, os.Symlink("/dev/full", full))
+		p, err := New(t.Context(), w.config(text))
+		testenv.Must(t, err)
+		binds, err := p.WriteTrust(parent)
+		if p.Close(); binds != nil || err == nil {
+			t.Fatalf("%s could not be written: %v, %v", name, binds, err)
+		}
+		has(t, hint.Of(err), "free some space", parent)
+		testenv.Must(t, os.Remove(full))
+		w.start(text)
+		w.trusts(w.ca.cert.Raw)
 	}
 }
