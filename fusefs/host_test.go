@@ -295,3 +295,14 @@ func FuzzParseEvents(f *testing.F) {
 		}
 	})
 }
+
+// An undo would otherwise put the content back into whatever has the old name now.
+func TestChangeIsRecordedUnderTheNameThatLeadsToTheFile(t *testing.T) {
+	m := newMount(t, setup{NoWatch: true}, map[string]string{"written": "x", "chmodded": "x"})
+	m.sh("test -e written; test -e chmodded")
+	for _, name := range []string{"written", "chmodded"} {
+		m.must(stricter(os.Rename(m.out(name), m.out(name+".moved")), write(m.out(name), "another file")))
+	}
+	m.sh("echo >> written.moved; chmod 600 chmodded.moved")
+	equal(t, "log", strings.Join(m.log(), ", "), "allow write written.moved, allow write chmodded.moved")
+}

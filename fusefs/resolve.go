@@ -66,11 +66,14 @@ func (c *call) reach(n *node, use func(place) (unix.Statx_t, error)) (place, uni
 	c.mu.Lock()
 	names := slices.Clone(n.names)
 	c.mu.Unlock()
-	for _, name := range names {
+	for i, name := range names {
 		here, err := c.at(name.parent, name.base)
 		if err == nil {
 			var st unix.Statx_t
 			if st, err = use(here); err == nil && n.is(&st) {
+				if i > 0 {
+					c.prefer(n, name)
+				}
 				return here, st, nil
 			}
 		}
@@ -79,6 +82,16 @@ func (c *call) reach(n *node, use func(place) (unix.Statx_t, error)) (place, uni
 		}
 	}
 	return place{}, unix.Statx_t{}, c.missing(n)
+}
+
+// prefer makes a name the one under which changes of n are saved and logged. Those before it have been given to
+// other files by the host, and the watcher has yet to hear of that.
+func (f *fileSystem) prefer(n *node, at name) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if i := slices.Index(n.names, at); i > 0 {
+		n.names[0], n.names[i] = at, n.names[0]
+	}
 }
 
 // displaced reports whether an error means that a name now leads to something else, or to nothing.
