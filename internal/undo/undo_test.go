@@ -368,3 +368,18 @@ func TestFoldedPlan(t *testing.T) {
 		t.Errorf("%q\n%q", got, plan.Lines(false))
 	}
 }
+
+func TestFileInATrashWithinTheWorkspaceIsNoOtherNameOfIt(t *testing.T) {
+	w := newWorld(t, map[string]string{"f": "first"})
+	w.cfg.TrashPath = w.abs(".trash")
+	w.newSession()
+	first := w.step
+	w.must(w.write("f", "second"))
+	second := w.next()
+	w.must(errors.Join(w.link("f", "link"), w.write("f", "third"), w.remove("f")))
+	w.next()
+	w.mustUndo(Selection{Step: second}, "f", "link")
+	w.has("f", "second")
+	w.mustUndo(Selection{Step: first}, "f", "link")
+	w.has("f", "first")
+}
