@@ -71,7 +71,7 @@ func New(g *gate.Gate, nextStep func() (uint64, error), shared bool, spec *jail.
 		}
 	}
 	c.steps = steps{gate: c.gate, next: nextStep, byNumber: map[uint64]*actor{}, splitsForks: c.mode == policy.GateExec}
-	c.exits = exits{record: c.gate.Record, epoll: -1, watched: map[int]*process{}}
+	c.exits = exits{record: c.gate.Record, watched: map[int]*process{}}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	return c, nil
 }
@@ -113,14 +113,13 @@ func (c *Commands) Attach(j *jail.Jail) (err error) {
 	if c.listener, err = notify.Listen(j.Listener()); err != nil {
 		return fmt.Errorf("listening for system calls: %w", err)
 	}
-	if c.exits.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err == nil {
+	if err = c.exits.start(); err == nil {
 		err = c.steps.open(j.Pid(), j.Proc(), c.shared)
 	}
 	if err != nil {
 		return fmt.Errorf("preparing to track steps: %w", err)
 	}
 	c.attached.Store(true)
-	c.listener.Meanwhile(c.exits.epoll, c.exits.collect)
 	c.work.Go(c.serve)
 	if c.shell != nil {
 		c.shell.unlink()

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"os"
 	"strconv"
 	"strings"
 	"sync"
@@ -18,7 +19,9 @@ import (
 // exits follows processes to their end through pidfds, and then logs the programs that each one ran.
 type exits struct {
 	record func(audit.Event)
-	epoll  int // readable when there is something to collect
+	epoll  int      // readable when there is something to collect
+	file   *os.File // owns epoll
+	work   sync.WaitGroup
 
 	mu      sync.Mutex
 	watched map[int]*process
@@ -33,6 +36,24 @@ type process struct {
 
 // maxPrograms bounds what is remembered of a process that execs in a loop.
 const maxPrograms = 32
+
+// start collects on a goroutine of its own. An exit would wake the one that answers execs on a busy processor, and
+// the next exec would find it queueing there, which slows a parallel build by several percent.
+func (e *exits) start() (err error) {
+	if e.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+		return err
+	}
+	_ = unix.SetNonblock(e.epoll, true) // fails only for a bad descriptor
+	e.file = os.NewFile(uintptr(e.epoll), "exits")
+	if err := e.file.SetDeadline(time.Time{}); err != nil {
+		return err // Go's poller has not taken it
+	}
+	conn, err := e.file.SyscallConn()
+	if err == nil {
+		e.work.Go(func() { _ = conn.Read(func(uintptr) bool { e.collect(); return false }) }) // until it is closed
+	}
+	return err
+}
 
 // watch returns the process that a thread belongs to, or nil if it cannot be followed.
 func (e *exits) watch(thread int) *process {
@@ -142,8 +163,9 @@ func shellStatus(code int) int {
 }
 
 func (e *exits) close() {
+	_ = e.file.Close() // which a nil file survives
+	e.work.Wait()
 	for pid := range e.watched {
 		e.settle(pid, true)
 	}
-	unix.Close(e.epoll)
 }

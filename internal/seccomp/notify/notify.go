@@ -78,8 +78,6 @@ type Call struct {
 // A Listener receives the calls that a filter reports. One goroutine receives, and any may answer.
 type Listener struct {
 	fd, stop int
-	other    int
-	ready    func()
 	yielded  time.Time
 }
 
@@ -92,16 +90,13 @@ func Listen(fd int) (*Listener, error) {
 	}
 	// Since Linux 6.6 caller and receiver can hand one CPU back and forth, which is only faster.
 	_ = unix.IoctlSetInt(fd, unix.SECCOMP_IOCTL_NOTIF_SET_FLAGS, unix.SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP)
-	return &Listener{fd: fd, stop: stop, other: -1}, nil
+	return &Listener{fd: fd, stop: stop}, nil
 }
-
-// Meanwhile has Receive call ready whenever fd is readable, before it takes a call. That saves waking a second thread.
-func (l *Listener) Meanwhile(fd int, ready func()) { l.other, l.ready = fd, ready }
 
 // Receive waits for a call, and reports false after Stop.
 func (l *Listener) Receive() (*Call, bool) {
-	fds := []unix.PollFd{{Fd: int32(l.fd), Events: unix.POLLIN}, {Fd: int32(l.stop), Events: unix.POLLIN}, {Fd: int32(l.other), Events: unix.POLLIN}}
-	calls, stop, other := &fds[0], &fds[1], &fds[2]
+	fds := []unix.PollFd{{Fd: int32(l.fd), Events: unix.POLLIN}, {Fd: int32(l.stop), Events: unix.POLLIN}}
+	calls, stop := &fds[0], &fds[1]
 	for {
 		// Once a goroutine has not yielded for 10 ms, the runtime's monitor takes its processor away at every poll,
 		// and wakes some ten thousand times a second to do so.
@@ -112,9 +107,6 @@ func (l *Listener) Receive() (*Call, bool) {
 		// Nothing could interrupt receiving without a poll, and Go's poller would lose the handing over of the CPU.
 		if _, err := unix.Poll(fds, -1); err != nil {
 			continue
-		}
-		if other.Revents != 0 {
-			l.ready()
 		}
 		switch {
 		case stop.Revents != 0:
