@@ -48,8 +48,8 @@ lint: $(LINT)
 $(LINT):
 	GOBIN=$(CURDIR)/$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(subst .tools/golangci-lint-,,$(@D))
 
-vulncheck: ## needs the Go vulnerability database
-	go run golang.org/x/vuln/cmd/govulncheck@latest ./...
+vulncheck: ## known vulnerabilities; VULNDB=file:///DIR reads a local copy of the database
+	go run golang.org/x/vuln/cmd/govulncheck@v1.11.0 $(if $(VULNDB),-db $(VULNDB)) ./...
 
 bench: build ## print the tables of docs/performance.md; BENCHES=start picks one
 	@for name in $(BENCHES); do go run -trimpath ./bench/$$name || exit; done
