@@ -2,6 +2,8 @@ module github.com/belay-sandbox/belay
 
 go 1.26.0
 
+toolchain go1.26.10
+
 require (
 	charm.land/bubbletea/v2 v2.2.0
 	github.com/boombuler/barcode v1.0.1-0.20190219062509-6c824513bacc
