@@ -63,7 +63,7 @@ func main() {
 		measure.Row(row[0], micros(off), micros(on), micros(on-off), row[2])
 	}
 	jobs := strconv.Itoa(runtime.NumCPU())
-	off, on := compare(7, "a=$(date +%s%N); make -s -B -j"+jobs+"; echo $(($(date +%s%N) - a))")
+	off, on := compare(31, "a=$(date +%s%N); make -s -B -j"+jobs+"; echo $(($(date +%s%N) - a))")
 	measure.Row(fmt.Sprintf("make -j%s, %d small C files", jobs, sources), measure.Ms(off), measure.Ms(on),
 		fmt.Sprintf("%.1f%%", 100*float64(on-off)/float64(off)), "5%")
 }
