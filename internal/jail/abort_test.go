@@ -88,7 +88,10 @@ func TestASupervisorKilledInACacheNotificationEnds(t *testing.T) {
 	ended := make(chan error, 1)
 	go func() { ended <- cmd.Wait() }()
 	select {
-	case <-ended:
+	case err := <-ended:
+		if err == nil || !strings.Contains(err.Error(), "killed") {
+			t.Errorf("the supervisor ended with %v", err)
+		}
 	case <-time.After(time.Minute):
 		t.Error("the killed supervisor is still there")
 	}
