@@ -3,6 +3,7 @@ package fusefs
 import (
 	"bufio"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -298,11 +299,26 @@ func FuzzParseEvents(f *testing.F) {
 
 // An undo would otherwise put the content back into whatever has the old name now.
 func TestChangeIsRecordedUnderTheNameThatLeadsToTheFile(t *testing.T) {
-	m := newMount(t, setup{NoWatch: true}, map[string]string{"written": "x", "chmodded": "x"})
-	m.sh("test -e written; test -e chmodded")
-	for _, name := range []string{"written", "chmodded"} {
-		m.must(stricter(os.Rename(m.out(name), m.out(name+".moved")), write(m.out(name), "another file")))
+	changes := map[string]func(held *os.File, path string) error{
+		"write":                  func(_ *os.File, path string) error { return write(path, "new") },
+		"chmod":                  func(_ *os.File, path string) error { return os.Chmod(path, 0o600) },
+		"write by an old handle": func(held *os.File, _ string) error { _, err := held.WriteString("new"); return err },
 	}
-	m.sh("echo >> written.moved; chmod 600 chmodded.moved")
-	equal(t, "log", strings.Join(m.log(), ", "), "allow write written.moved, allow write chmodded.moved")
+	for what, change := range changes {
+		for _, open := range []bool{true, false} {
+			m := newMount(t, setup{NoWatch: true}, map[string]string{"f": "x"})
+			held, err := os.OpenFile(m.in("f"), os.O_RDWR, 0)
+			m.must(err)
+			if !open {
+				m.must(held.Close())
+			}
+			m.must(stricter(os.Rename(m.out("f"), m.out("moved")), write(m.out("f"), "another file")))
+			m.sh("test -e moved")
+			if err := change(held, m.in("moved")); !errors.Is(err, os.ErrClosed) {
+				m.must(err)
+				equal(t, fmt.Sprintf("%s, open: %t", what, open), strings.Join(m.log(), ", "), "allow write moved")
+			}
+			_ = held.Close()
+		}
+	}
 }

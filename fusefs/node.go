@@ -113,15 +113,6 @@ func (f *fileSystem) currentPath(n *node) (path string, named bool) {
 	return path, named || n == f.root
 }
 
-// changePaths returns the paths under which a change of n is logged and saved. The second is empty if n has none left.
-func (f *fileSystem) changePaths(n *node) (logged, saved string) {
-	path, named := f.currentPath(n)
-	if !named {
-		return path, ""
-	}
-	return path, f.fromRoot(path)
-}
-
 // The functions below need f.mu.
 
 func (f *fileSystem) newNode(st *unix.Statx_t) *node {

@@ -66,14 +66,11 @@ func (c *call) reach(n *node, use func(place) (unix.Statx_t, error)) (place, uni
 	c.mu.Lock()
 	names := slices.Clone(n.names)
 	c.mu.Unlock()
-	for i, name := range names {
+	for _, name := range names {
 		here, err := c.at(name.parent, name.base)
 		if err == nil {
 			var st unix.Statx_t
 			if st, err = use(here); err == nil && n.is(&st) {
-				if i > 0 {
-					c.prefer(n, name)
-				}
 				return here, st, nil
 			}
 		}
@@ -84,14 +81,21 @@ func (c *call) reach(n *node, use func(place) (unix.Statx_t, error)) (place, uni
 	return place{}, unix.Statx_t{}, c.missing(n)
 }
 
-// prefer makes a name the one under which changes of n are saved and logged. Those before it have been given to
-// other files by the host, and the watcher has yet to hear of that.
-func (f *fileSystem) prefer(n *node, at name) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if i := slices.Index(n.names, at); i > 0 {
-		n.names[0], n.names[i] = at, n.names[0]
+// changePaths returns the paths under which a change of n is logged and saved. The second is empty if n has none left.
+func (c *call) changePaths(n *node) (logged, saved string) {
+	c.mu.Lock()
+	several := len(n.names) > 1
+	c.mu.Unlock()
+	if several { // the host may have given one to another file, and the watcher not heard of it yet
+		if here, _, err := c.locate(n); err == nil {
+			return here.path, c.fromRoot(here.path)
+		}
 	}
+	path, named := c.currentPath(n)
+	if !named {
+		return path, ""
+	}
+	return path, c.fromRoot(path)
 }
 
 // displaced reports whether an error means that a name now leads to something else, or to nothing.
