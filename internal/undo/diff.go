@@ -51,6 +51,7 @@ func Diff(ws *state.Workspace, sel Selection, paths []string) (*Patch, error) {
 		for _, t := range replay(h.Records, func(rec *journal.Record) role {
 			return role{selected: rec.Log.Root == ws.Root && c.steps[keyOf(rec)], asked: true}
 		}) {
+			t.findLinks(h.Logs, nil)
 			p.compare(t, paths)
 		}
 		return p, nil
@@ -60,11 +61,10 @@ func Diff(ws *state.Workspace, sel Selection, paths []string) (*Patch, error) {
 
 // sides returns the files that the selection touched, by path, before and after.
 func (t *tree) sides() (before, after map[string]*side) {
-	t.findLinks(nil)
 	// A folder's rename is one record, but a patch has to name every file in it.
 	for _, n := range t.nodes {
 		if n.moved && n.was.exists && n.left.exists && n.was != n.left && n.alive() {
-			t.live.walk(pathOf(n.at, now), func(p string, s *journal.State) { t.find(p, s, t.end+1) })
+			t.live.walk(pathOf(n.at, now), nil, func(p string, s *journal.State) { t.find(p, s, t.end+1) })
 		}
 	}
 	before, after = map[string]*side{}, map[string]*side{}

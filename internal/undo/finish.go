@@ -156,7 +156,7 @@ func (p *Plan) hasConflictAfter(time int64, step uint64, h *history) (found bool
 			found = found || it.now.Ctime > time && (it.edited || handled[it.now.ID] == nil)
 			if it.evicts {
 				inTheWay(it.from, &it.now)
-				r.live.walk(it.from, inTheWay)
+				r.live.walk(it.from, nil, inTheWay)
 			}
 		}
 	}

@@ -67,6 +67,14 @@ func (w *world) trashElsewhere() {
 	w.newSession()
 }
 
+const innerTrash = ".trash"
+
+// trashInside puts the trash in the workspace, where a search of the tree comes across it.
+func (w *world) trashInside() {
+	w.cfg.TrashPath = w.abs(innerTrash)
+	w.newSession()
+}
+
 func (w *world) next() uint64 {
 	var err error
 	w.step, err = w.ws.NextStep()
@@ -76,7 +84,8 @@ func (w *world) next() uint64 {
 
 func (w *world) abs(p string) string { return filepath.Join(w.root, p) }
 
-func (w *world) snap() snapshot.Tree { return snapshot.Take(w.T, w.root) }
+// snap leaves out a trash in the workspace, in which a deleted file may be an inode's first name.
+func (w *world) snap() snapshot.Tree { return snapshot.Take(w.T, w.root, innerTrash) }
 
 func (w *world) expect(want snapshot.Tree, when string) {
 	w.Helper()

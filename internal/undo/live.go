@@ -61,14 +61,14 @@ func readNames(dir int) ([]string, error) {
 	return f.Readdirnames(-1)
 }
 
-// walk visits all beneath dir.
-func (l *liveRoot) walk(dir string, visit func(p string, s *journal.State)) {
+// walk visits all beneath dir, but does not enter the folders in skip.
+func (l *liveRoot) walk(dir string, skip map[string]bool, visit func(p string, s *journal.State)) {
 	names, _ := l.names(dir)
 	for _, name := range names {
 		p := path.Join(dir, name)
 		if s, _ := l.stat(p); s.Mode != 0 {
-			if visit(p, &s); s.IsDir() {
-				l.walk(p, visit)
+			if visit(p, &s); s.IsDir() && !skip[p] {
+				l.walk(p, skip, visit)
 			}
 		}
 	}

@@ -404,14 +404,9 @@ func (f *file) livePath() string {
 
 // findLinks looks for the other names of the selection's files. It is the only
 // search of the whole tree, and only hard links can cause it.
-func (t *tree) findLinks(copies map[journal.ID]journal.ID) {
-	wanted, trashes := map[journal.ID]bool{}, map[string]bool{}
+func (t *tree) findLinks(logs []*journal.Log, copies map[journal.ID]journal.ID) {
+	wanted := map[journal.ID]bool{}
 	for id, f := range t.files {
-		for _, rec := range f.saves {
-			if dir, inside := strings.CutPrefix(path.Dir(rec.Log.Trash), t.live.root+"/"); inside {
-				trashes[dir] = true
-			}
-		}
 		if f.linked && f.first != nil && !f.created && f.id == id {
 			wanted[id] = true
 		}
@@ -419,10 +414,13 @@ func (t *tree) findLinks(copies map[journal.ID]journal.ID) {
 	if len(wanted) == 0 {
 		return
 	}
-	t.live.walk(".", func(p string, s *journal.State) {
-		if under(p, trashes) {
-			return // a deleted file keeps its inode there
+	trashes := map[string]bool{} // a deleted file keeps its inode there
+	for _, l := range logs {
+		if dir, inside := strings.CutPrefix(path.Dir(l.Trash), t.live.root+"/"); inside {
+			trashes[dir] = true
 		}
+	}
+	t.live.walk(".", trashes, func(p string, s *journal.State) {
 		if !wanted[s.ID] {
 			if s.ID = copies[s.ID]; !wanted[s.ID] {
 				return

@@ -171,7 +171,7 @@ func (h *history) plan(ws *state.Workspace, c choice, paths []string) (*Plan, er
 			continue
 		}
 		r := &rootPlan{live: t.live, isGit: isGit, trashPath: h.TrashPath(ws, t.live.root)}
-		t.findLinks(copies)
+		t.findLinks(h.Logs, copies)
 		r.collect(t, paths)
 		r.spareGit()
 		r.makeWay()

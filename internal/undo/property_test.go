@@ -43,7 +43,10 @@ func forSeeds(t *testing.T, seeds int, property func(*monkey)) {
 		t.Run(strconv.Itoa(seed), func(t *testing.T) {
 			m := &monkey{world: newWorld(t, nil), rand: rand.New(rand.NewPCG(uint64(seed), 0)), before: map[uint64]snapshot.Tree{}}
 			defer m.letGo()
-			if seed%5 == 4 {
+			switch seed % 5 {
+			case 3:
+				m.trashInside()
+			case 4:
 				m.trashElsewhere()
 			}
 			m.onHost(25)

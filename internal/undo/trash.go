@@ -197,7 +197,7 @@ func (t *Trash) content(rec *journal.Record) *version {
 		return &version{size: rec.State.Size, base: rec, lost: isCutShort(rec)}
 	}
 	tree := replay(t.history.Records, func(r *journal.Record) role { return role{selected: r == rec, asked: true} })[0]
-	tree.findLinks(nil)
+	tree.findLinks(t.history.Logs, nil)
 	i := slices.IndexFunc(tree.nodes, func(n *node) bool { return n.file.first == rec })
 	if i < 0 {
 		return &version{lost: true}

@@ -371,8 +371,7 @@ func TestFoldedPlan(t *testing.T) {
 
 func TestFileInATrashWithinTheWorkspaceIsNoOtherNameOfIt(t *testing.T) {
 	w := newWorld(t, map[string]string{"f": "first"})
-	w.cfg.TrashPath = w.abs(".trash")
-	w.newSession()
+	w.trashInside()
 	first := w.step
 	w.must(w.write("f", "second"))
 	second := w.next()
@@ -382,4 +381,28 @@ func TestFileInATrashWithinTheWorkspaceIsNoOtherNameOfIt(t *testing.T) {
 	w.has("f", "second")
 	w.mustUndo(Selection{Step: first}, "f", "link")
 	w.has("f", "first")
+}
+
+func TestUndoChangesNothingInATrashThatItsSelectionDidNotUse(t *testing.T) {
+	for name, change := range map[string]func(*world) error{
+		"chmod": func(w *world) error { return w.chmod("f", 0o600) },
+		"write": func(w *world) error { return w.write("f", "second") },
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t, map[string]string{"f": "first"})
+			w.must(os.Link(w.abs("f"), w.abs("g")))
+			before := w.snap()
+			w.must(change(w))
+			w.trashInside()
+			w.must(errors.Join(w.write("f", "third"), w.remove("f"), w.remove("g")))
+			w.newSession()
+			w.mustUndo(Selection{})
+			saved := snapshot.Take(t, w.cfg.TrashPath)
+			w.mustUndo(Selection{})
+			w.expect(before, "after both undos")
+			if lost := saved.Lost(w.trash()); lost != nil {
+				t.Errorf("the trash lost %q", lost)
+			}
+		})
+	}
 }

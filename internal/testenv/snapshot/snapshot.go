@@ -30,8 +30,8 @@ type Entry struct {
 // A Tree maps relative paths to entries. The top folder is not in it.
 type Tree map[string]Entry
 
-// Take reads the tree at root.
-func Take(t testing.TB, root string) Tree {
+// Take reads the tree at root, without the folders in skip.
+func Take(t testing.TB, root string, skip ...string) Tree {
 	t.Helper()
 	tree, inodes := Tree{}, map[uint64]string{}
 	testenv.Must(t, filepath.Walk(root, func(p string, info fs.FileInfo, err error) error {
@@ -39,6 +39,9 @@ func Take(t testing.TB, root string) Tree {
 			return err
 		}
 		name, inode := p[len(root)+1:], info.Sys().(*syscall.Stat_t).Ino
+		if slices.Contains(skip, name) {
+			return filepath.SkipDir
+		}
 		e := Entry{Mode: info.Mode(), Mtime: info.ModTime().UnixNano(), SameAs: inodes[inode]}
 		if e.SameAs == "" {
 			inodes[inode] = name
