@@ -94,7 +94,9 @@ func identity(file string) string {
 // strangerNamespace returns a user namespace whose root is the host's nobody, or -1.
 func strangerNamespace() int {
 	start := func(traced bool) (int, error) {
-		return startSelf([]string{initName, idleArg}, &syscall.ProcAttr{Sys: &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWUSER, Ptrace: traced}})
+		// An orphan that asked to be traced would wait for its new parent for ever.
+		sys := &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWUSER, Ptrace: traced, Pdeathsig: unix.SIGKILL}
+		return startSelf([]string{initName, idleArg}, &syscall.ProcAttr{Sys: sys})
 	}
 	pid, err := start(true) // it then stops before Go's runtime has cost anything
 	if err != nil {
