@@ -33,12 +33,13 @@ type Jail struct {
 	pid, stranger int
 	cloneErr      error
 
-	proc, root, listener int
+	listener int
 
-	mu      sync.Mutex
-	lastID  uint64
-	waiting map[uint64]func(reply) // nil once init is gone
-	usage   syscall.Rusage
+	mu         sync.Mutex
+	proc, root int // asked for by FUSE servers, which start before Build has these
+	lastID     uint64
+	waiting    map[uint64]func(reply) // nil once init is gone
+	usage      syscall.Rusage
 }
 
 // ahead is what StartAhead has started, until Start takes it.
@@ -207,7 +208,9 @@ func (j *Jail) Build(spec Spec) error {
 	if err := j.check(r, want); err != nil {
 		return err
 	}
+	j.mu.Lock()
 	j.proc, j.root = r.fds[0], r.fds[1]
+	j.mu.Unlock()
 	if spec.Listen {
 		j.listener = r.fds[2]
 	}
@@ -224,14 +227,22 @@ func (j *Jail) Pid() int { return j.pid }
 func (j *Jail) MapsAllIDs() bool { return j.allIDs }
 
 // Proc returns a descriptor of the sandbox's /proc. It is valid from Build to Close.
-func (j *Jail) Proc() int { return j.proc }
+func (j *Jail) Proc() int {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.proc
+}
 
 // Root returns a descriptor of the sandbox's root folder. It is valid from Build to Close.
-func (j *Jail) Root() int { return j.root }
+func (j *Jail) Root() int {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.root
+}
 
 // Null opens the sandbox's /dev/null. A command run by root could chmod the host's, given a descriptor of it.
 func (j *Jail) Null() (int, error) {
-	return unix.Openat(j.root, "dev/null", unix.O_RDWR|unix.O_CLOEXEC, 0)
+	return unix.Openat(j.Root(), "dev/null", unix.O_RDWR|unix.O_CLOEXEC, 0)
 }
 
 // Listener hands the seccomp listener over, for the caller to close. It is -1 if none was asked for.
@@ -266,7 +277,7 @@ func (j *Jail) Kill() {
 func (j *Jail) Close() {
 	j.Kill()
 	// A descriptor into the tree would keep its mounts alive.
-	wire.CloseAll([]int{j.proc, j.root, j.stranger, j.listener})
+	wire.CloseAll([]int{j.Proc(), j.Root(), j.stranger, j.listener})
 	<-j.done
 	if j.pid > 0 {
 		reap(j.pid)

@@ -51,6 +51,17 @@ func shell(t *testing.T, j *Jail, script string) (string, syscall.WaitStatus) {
 	return strings.TrimSpace(string(out)), <-p.Ended
 }
 
+// It is for the race detector.
+func TestDescriptorsCanBeAskedForDuringTheBuild(t *testing.T) {
+	j, err := Start(Options{})
+	testenv.Must(t, err)
+	defer j.Close()
+	built := make(chan error, 1)
+	go func() { built <- j.Build(Spec{Mounts: system()}) }()
+	testenv.Eventually(t, "there are descriptors", func() bool { return j.Proc() >= 0 && j.Root() >= 0 })
+	testenv.Must(t, <-built)
+}
+
 func TestCommandsHaveNoPrivileges(t *testing.T) {
 	j, err := build(t)
 	testenv.Must(t, err)
