@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -118,6 +119,9 @@ func TestEmptyFlagDoesNotChooseTheDefault(t *testing.T) {
 
 func TestSignalsReachTheCommand(t *testing.T) {
 	dir := testenv.Isolate(t)
+	hangups := make(chan os.Signal, 1)
+	signal.Notify(hangups, syscall.SIGHUP) // or tests that run under nohup would start belay with it ignored
+	defer signal.Stop(hangups)
 	for name, sig := range map[string]syscall.Signal{"TERM": syscall.SIGTERM, "HUP": syscall.SIGHUP, "USR1": syscall.SIGUSR1} {
 		cmd, _ := startUntilReady(t, dir, "belay", "run", "-q", "--", "sh", "-c", "trap 'exit 42' "+name+"; echo ready; while :; do sleep 0.05; done")
 		testenv.Must(t, cmd.Process.Signal(sig))
