@@ -94,7 +94,27 @@ func rootCommand() *cobra.Command {
 		doctorCommand(), verifyCommand(), versionCommand(),
 	)
 	addCompletion(root)
+	addUsageHints(root)
 	return root
+}
+
+// addUsageHints gives a command's usage as the hint for wrong arguments, where there is no better one.
+func addUsageHints(parent *cobra.Command) {
+	for _, sub := range parent.Commands() {
+		addUsageHints(sub)
+		if check := sub.Args; check != nil {
+			sub.Args = func(cmd *cobra.Command, args []string) error {
+				switch err := check(cmd, args); {
+				case err == nil || hint.Of(err) != "":
+					return err
+				case cmd.HasSubCommands():
+					return flagError(cmd, err)
+				default:
+					return hint.Errorf("the usage is `"+cmd.UseLine()+"`; --help has examples", "%w", err)
+				}
+			}
+		}
+	}
 }
 
 // addCompletion adds cobra's own command, which comes without examples.

@@ -161,8 +161,10 @@ func lookPath(c *Command) (string, error) {
 		if err == nil && info.Mode().IsRegular() && info.Mode()&0o111 != 0 {
 			return path, nil
 		}
-		if err == nil && (!info.IsDir() || path == name) {
+		if err == nil && !info.IsDir() {
 			refused = hint.Errorf("make it executable with chmod +x", "%s: %w", name, syscall.EACCES)
+		} else if err == nil && path == name {
+			refused = initError{name + " is a folder", "name a program in it", syscall.EACCES}
 		}
 	}
 	if refused != nil {

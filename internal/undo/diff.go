@@ -56,7 +56,7 @@ func Diff(ws *state.Workspace, sel Selection, paths []string) (*Patch, error) {
 		}
 		return p, nil
 	}
-	return nil, hint.Errorf("`belay log` shows the steps", "%w that are not undone%s", ErrNothing, damageNote(h))
+	return nil, hint.Errorf("`belay log` shows the steps", "%w%s that are not undone%s", ErrNothing, pathNote(paths), damageNote(h))
 }
 
 // sides returns the files that the selection touched, by path, before and after.

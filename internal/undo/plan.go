@@ -140,7 +140,15 @@ func NewPlan(ws *state.Workspace, sel Selection, paths []string) (*Plan, error) 
 			return p, err
 		}
 	}
-	return nil, hint.Errorf("`belay log` shows the steps, and `belay undo last` takes back an undo", "%w left to undo%s", ErrNothing, damageNote(h))
+	return nil, hint.Errorf("`belay log` shows the steps, and `belay undo last` takes back an undo",
+		"%w%s left to undo%s", ErrNothing, pathNote(paths), damageNote(h))
+}
+
+func pathNote(paths []string) string {
+	if len(paths) == 0 {
+		return ""
+	}
+	return " in " + text.Safe(strings.Join(paths, ", "))
 }
 
 func damageNote(h *history) string {
