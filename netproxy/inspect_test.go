@@ -376,6 +376,9 @@ func TestFirstRequestMayComeAfterTheServerHasHungUp(t *testing.T) {
 	testenv.Must(t, conn.Handshake())
 	close(hangUp)
 	c := w.proxy.openClients()[0]
-	testenv.Eventually(t, "the server has hung up", func() bool { return c.route.spare.Load().hungUp() })
+	c.mu.Lock()
+	first := c.links[0]
+	c.mu.Unlock()
+	testenv.Eventually(t, "the server has hung up", first.hungUp)
 	has(t, say(conn, "GET / HTTP/1.0\r\n\r\n"), " 204 ")
 }
