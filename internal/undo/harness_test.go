@@ -241,7 +241,7 @@ func (w *world) mustUndo(sel Selection, paths ...string) Result {
 // trash returns all the copies. An undo that comes before any is saved does not know of trash_path.
 func (w *world) trash() snapshot.Tree {
 	tree := snapshot.Take(w.T, w.ws.Dir)
-	if w.cfg.TrashPath != "" {
+	if _, err := os.Stat(w.cfg.TrashPath); err == nil { // it is made when first needed
 		maps.Copy(tree, snapshot.Take(w.T, w.cfg.TrashPath))
 	}
 	return tree
