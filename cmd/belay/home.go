@@ -19,8 +19,6 @@ func homeCommand(g *globals) *cobra.Command {
 		Use:     "home",
 		Short:   "Clear the private home folders of sandboxes",
 		Example: "  belay home reset\n  belay home prune",
-		Args:    cobra.NoArgs,
-		RunE:    func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	var shared string
 	reset := &cobra.Command{
@@ -31,14 +29,13 @@ func homeCommand(g *globals) *cobra.Command {
 		RunE:    func(*cobra.Command, []string) error { return resetHome(g, shared) },
 	}
 	reset.Flags().StringVar(&shared, "shared", "", "empty the home called shared:`NAME` instead")
-	cmd.AddCommand(reset, &cobra.Command{
+	return group(cmd, reset, &cobra.Command{
 		Use:     "prune",
 		Short:   "Delete the homes of workspaces that are gone, and of sessions that were killed",
 		Example: "  belay home prune",
 		Args:    cobra.NoArgs,
 		RunE:    func(*cobra.Command, []string) error { return pruneHomes() },
 	})
-	return cmd
 }
 
 func resetHome(g *globals, shared string) error {

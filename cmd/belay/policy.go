@@ -58,23 +58,6 @@ func onlyAfterDash(cmd *cobra.Command, args []string) error {
 	return nil
 }
 
-// group makes a command that only holds others, and that takes a misspelt one for misuse.
-func group(cmd *cobra.Command, children ...*cobra.Command) *cobra.Command {
-	cmd.SuggestionsMinimumDistance = 2
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		if len(args) == 0 {
-			return cmd.Help()
-		}
-		fix := "see `" + cmd.CommandPath() + " --help`"
-		if near := cmd.SuggestionsFor(args[0]); len(near) > 0 {
-			fix = fmt.Sprintf("did you mean %q?", near[0])
-		}
-		return hint.Errorf(fix, "%s has no command %q", cmd.CommandPath(), args[0])
-	}
-	cmd.AddCommand(children...)
-	return cmd
-}
-
 func (v *policyView) policyCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "policy",

@@ -98,20 +98,34 @@ func rootCommand() *cobra.Command {
 	return root
 }
 
+// group makes a command that only holds others, and that takes a misspelt one for misuse.
+func group(cmd *cobra.Command, children ...*cobra.Command) *cobra.Command {
+	cmd.SuggestionsMinimumDistance = 2
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if len(args) == 0 {
+			return cmd.Help()
+		}
+		fix := "see `" + cmd.CommandPath() + " --help`"
+		if near := cmd.SuggestionsFor(args[0]); len(near) > 0 {
+			fix = fmt.Sprintf("did you mean %q?", near[0])
+		}
+		return hint.Errorf(fix, "%s has no command %q", cmd.CommandPath(), args[0])
+	}
+	cmd.AddCommand(children...)
+	return cmd
+}
+
 // addUsageHints gives a command's usage as the hint for wrong arguments, where there is no better one.
 func addUsageHints(parent *cobra.Command) {
 	for _, sub := range parent.Commands() {
 		addUsageHints(sub)
 		if check := sub.Args; check != nil {
 			sub.Args = func(cmd *cobra.Command, args []string) error {
-				switch err := check(cmd, args); {
-				case err == nil || hint.Of(err) != "":
-					return err
-				case cmd.HasSubCommands():
-					return flagError(cmd, err)
-				default:
+				err := check(cmd, args)
+				if err != nil && hint.Of(err) == "" {
 					return hint.Errorf("the usage is `"+cmd.UseLine()+"`; --help has examples", "%w", err)
 				}
+				return err
 			}
 		}
 	}

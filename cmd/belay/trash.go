@@ -83,12 +83,9 @@ func trashCommand(g *globals) *cobra.Command {
 		Short: "List, show and restore what a sandbox deleted or overwrote",
 		Example: `  belay trash list
   belay trash restore src`,
-		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	cmd.PersistentFlags().StringVar(&o.from, "from", "", "use the trash of the workspace `ID`, as listed by --workspaces")
-	cmd.AddCommand(list, show, restore, purge)
-	return cmd
+	return group(cmd, list, show, restore, purge)
 }
 
 // owner returns the workspace whose trash is meant, which need not exist any more.
