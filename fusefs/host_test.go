@@ -301,6 +301,7 @@ func FuzzParseEvents(f *testing.F) {
 func TestChangeIsRecordedUnderTheNameThatLeadsToTheFile(t *testing.T) {
 	changes := map[string]func(held *os.File, path string) error{
 		"write":                  func(_ *os.File, path string) error { return write(path, "new") },
+		"append":                 func(_ *os.File, path string) error { return exec.Command("sh", "-c", `echo >>"$0"`, path).Run() },
 		"chmod":                  func(_ *os.File, path string) error { return os.Chmod(path, 0o600) },
 		"write by an old handle": func(held *os.File, _ string) error { _, err := held.WriteString("new"); return err },
 	}
