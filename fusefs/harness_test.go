@@ -229,6 +229,16 @@ func (m *mount) waitForLog(line string) {
 	testenv.Eventually(m.t, "the log has "+line, func() bool { return slices.Contains(m.log(), line) })
 }
 
+// whileStopped makes the server hear of edit only when it is over. edit must not touch the mount.
+func (m *mount) whileStopped(edit func()) {
+	m.t.Helper()
+	m.must(m.server.Process.Signal(unix.SIGSTOP))
+	defer func() { m.must(m.server.Process.Signal(unix.SIGCONT)) }()
+	var stopped unix.Siginfo
+	m.must(unix.Waitid(unix.P_PID, m.server.Process.Pid, &stopped, unix.WSTOPPED, nil))
+	edit()
+}
+
 func (m *mount) in(path string) string  { return filepath.Join(m.dir, path) }
 func (m *mount) out(path string) string { return filepath.Join(m.host, path) }
 

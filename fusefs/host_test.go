@@ -63,18 +63,45 @@ func TestHostEditsShowAfterTheQueueOverflows(t *testing.T) {
 	}
 	m := newMount(t, setup{}, hostEditFiles())
 	checkHostEdits(m, func(edit func()) {
-		m.must(m.server.Process.Signal(unix.SIGSTOP))
-		for i := range queue/2 + 500 {
-			name := m.out(fmt.Sprint("noise", i))
-			m.must(stricter(os.Link(m.out("moved/f"), name), os.Rename(name, name+"x"), os.Remove(name+"x")))
-		}
-		// The script must not touch the mount, whose server is stopped.
-		dir := m.dir
-		m.dir = m.host
-		edit()
-		m.dir = dir
-		m.must(m.server.Process.Signal(unix.SIGCONT))
+		m.whileStopped(func() {
+			for i := range queue/2 + 500 {
+				name := m.out(fmt.Sprint("noise", i))
+				m.must(stricter(os.Link(m.out("moved/f"), name), os.Rename(name, name+"x"), os.Remove(name+"x")))
+			}
+			dir := m.dir
+			m.dir = m.host // where the script starts
+			edit()
+			m.dir = dir
+		})
 	})
+}
+
+// The event for the new name comes first, and the folder is already there.
+func TestFolderThatTheHostMovesOverAnotherLosesItsOldName(t *testing.T) {
+	m := newMount(t, setup{}, map[string]string{"dist/f": "old", "next/f": "new"})
+	equal(t, "cached", m.sh("cat dist/f next/f"), "oldnew")
+	m.whileStopped(func() {
+		m.must(stricter(os.RemoveAll(m.out("dist")), os.Rename(m.out("next"), m.out("dist"))))
+	})
+	m.settle()
+	equal(t, "old name", contentOf(m.in("next/f")), unix.ENOENT.Error())
+	equal(t, "new name", contentOf(m.in("dist/f")), "new")
+}
+
+func TestOpenFileFollowsAnEditBetweenTwoMovesOfItsFolder(t *testing.T) {
+	m := newMount(t, setup{}, map[string]string{"a/f": "old"})
+	file, buf := m.open(m.in("a/f"), os.O_RDONLY), make([]byte, 3)
+	read := func() string {
+		_, err := file.ReadAt(buf, 0)
+		m.must(err)
+		return string(buf)
+	}
+	equal(t, "cached", read(), "old")
+	m.whileStopped(func() {
+		m.must(stricter(os.Rename(m.out("a"), m.out("b")), write(m.out("b/f"), "new"), os.Rename(m.out("b"), m.out("c"))))
+	})
+	m.settle()
+	equal(t, "afterwards", read(), "new")
 }
 
 func TestTimeOfAFolderThatWasOnlyStatedFollowsTheHost(t *testing.T) {

@@ -80,6 +80,12 @@ func (f *fileSystem) expire(dir *node, names ...string) {
 	}
 }
 
+func (f *fileSystem) expireAll(names []name) {
+	for _, at := range names {
+		f.expire(at.parent, at.base)
+	}
+}
+
 // hold puts off the invalidations of n that would block on the kernel's locks.
 func (f *fileSystem) hold(n *node) {
 	f.mu.Lock()

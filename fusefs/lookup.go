@@ -81,9 +81,15 @@ func (c *call) enter(p place, st *unix.Statx_t, out *fuse.EntryOut) (*node, erro
 	if n == nil {
 		n = c.newNode(st)
 	}
+	// The kernel moves a folder's name by itself only if it need not wait for a lock. And the name that is new to
+	// the table may be gone already, with its event spent.
+	left, late := n.leaves(p.name), p.parent.folder.children[p.base] != n && p.parent.folder.losses != p.losses
 	if !c.attach(p.name, n) {
 		c.mu.Unlock()
 		return nil, unix.ESTALE
+	}
+	if left != nil || late {
+		go c.fileSystem.amend(p.name, left)
 	}
 	n.lookups++
 	n.linked = n.linked || n.folder == nil && st.Nlink > 1

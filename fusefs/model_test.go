@@ -159,6 +159,50 @@ func TestMountBehavesLikeAPlainFolder(t *testing.T) {
 	}
 }
 
+// present says which of the paths that the tests use exist. Unlike a listing, which corrects the kernel's idea of
+// every name in it, this shows a name that has outlived its file.
+func present(root string) (paths string) {
+	for _, dir := range []string{"/", "/a/", "/b/", "/a/b/"} {
+		for _, base := range []string{"d", "c", "b", "a"} {
+			var st unix.Stat_t
+			if unix.Lstat(root+dir+base, &st) == nil {
+				paths += fmt.Sprintf("%s%s %o\n", dir, base, st.Mode)
+			}
+		}
+	}
+	return paths
+}
+
+// The watcher looks at the host when it gets to an event, by when the host may be several changes further.
+func TestCachesEndUpTrueWhenTheWatcherLags(t *testing.T) {
+	for seed := range seeds() {
+		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+			m, r := newMount(t, setup{}, nil), rand.New(rand.NewPCG(seed, 0))
+			path := func() string { return pick(r, "", "", "", "a/", "b/", "a/b/") + pick(r, "a", "b", "c") }
+			for range 40 {
+				var history []string
+				m.whileStopped(func() {
+					for len(history) < 6 {
+						op := randomOperation(r, path)
+						if a, b := "/"+path(), "/"+path(); r.IntN(2) == 0 {
+							op = operation{"replace " + b + " with the folder " + a, func(root string) (string, error) {
+								_, _ = unix.Mkdir(root+a, 0o755), os.RemoveAll(root+b)
+								return "", unix.Rename(root+a, root+b)
+							}}
+						}
+						_, err := op.run(m.host)
+						history = append(history, fmt.Sprint(op.name, ": ", err))
+					}
+				})
+				m.settle()
+				if got, want := present(m.dir)+snapshot(m.dir), present(m.host)+snapshot(m.host); got != want {
+					t.Fatalf("got\n%swant\n%safter\n%s", got, want, strings.Join(history, "\n"))
+				}
+			}
+		})
+	}
+}
+
 func TestCachesEndUpTrueAfterBothSidesRace(t *testing.T) {
 	for seed := range seeds() {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
@@ -178,10 +222,12 @@ func TestCachesEndUpTrueAfterBothSidesRace(t *testing.T) {
 					})
 				}
 				wg.Wait()
-				want := snapshot(m.host)
-				for deadline := time.Now().Add(30 * time.Second); snapshot(m.dir) != want; time.Sleep(10 * time.Millisecond) {
+				m.settle()
+				view := func(root string) string { return present(root) + snapshot(root) }
+				want := view(m.host)
+				for deadline := time.Now().Add(30 * time.Second); view(m.dir) != want; time.Sleep(10 * time.Millisecond) {
 					if time.Now().After(deadline) {
-						t.Fatalf("round %d: got\n%swant\n%s", round, snapshot(m.dir), want)
+						t.Fatalf("round %d: got\n%swant\n%s", round, view(m.dir), want)
 					}
 				}
 			}

@@ -62,6 +62,7 @@ type folder struct {
 	watch      string // its key in watcher.folders; empty if host edits go unreported
 	path       string
 	pathDate   uint64 // path is current if this equals fileSystem.moves
+	losses     uint64 // counts the names that a recheck found gone, to date what a lookup has seen
 }
 
 func inodeOf(st *unix.Statx_t) inode {
@@ -196,6 +197,15 @@ func (f *fileSystem) attach(at name, n *node) bool {
 		f.absentNames--
 	}
 	return true
+}
+
+// leaves returns the name that attaching n at another would take from it, as a folder has only one. The kernel must
+// be told: the event for that name will find nothing left to correct in the table.
+func (n *node) leaves(at name) (left []name) {
+	if n != nil && n.folder != nil && !slices.Contains(n.names, at) {
+		left = slices.Clone(n.names)
+	}
+	return left
 }
 
 // detach records that a name is gone, and returns the node that it led to, if any.

@@ -99,7 +99,7 @@ func (c *call) addEntry(here place, e listed, out *fuse.DirEntryList) bool {
 		entry.Mode = unix.S_IFDIR
 		return out.AddDirLookupEntry(entry) != nil
 	}
-	p := place{name{here.parent, e.base}, here.dir, join(here.path, e.base)}
+	p := place{name{here.parent, e.base}, here.dir, join(here.path, e.base), here.losses}
 	if c.isDescribed(p.name, e.ino) {
 		entry.Mode = unix.S_IFREG
 		return c.hidden(p.path, false) || out.AddDirLookupEntry(entry) != nil

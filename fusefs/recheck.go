@@ -32,7 +32,8 @@ func (f *fileSystem) observe(n *node, st *unix.Statx_t) {
 // A finding is what looking at a name on the host has shown.
 type finding struct {
 	before, now *node  // what it led to and leads to, where the kernel knows that file
-	differs     bool   // it leads elsewhere than the table said
+	differs     bool   // it leads elsewhere than the table said, or the kernel must forget it anyway
+	left        []name // what the table called the folder that it now leads to
 	touch       string // its path or, if it is gone, its folder's; empty if it is hidden
 }
 
@@ -50,10 +51,13 @@ func (f *fileSystem) recheck(at name, why suspicion) string {
 	}
 	if shortage(err) {
 		f.missed.Store(true)
+	} else if displaced(err) {
+		f.distrust(at)
 	}
 	if err != nil {
 		return ""
 	}
+	f.expireAll(found.left)
 	if found.before != nil && found.before != found.now {
 		f.invalidate(found.before, attributesOnly)
 	}
@@ -67,6 +71,18 @@ func (f *fileSystem) recheck(at name, why suspicion) string {
 		f.expire(at.parent)
 	}
 	return found.touch
+}
+
+// distrust drops what the kernel has of a name that cannot be looked at, because the host has moved its folder.
+// The folder may turn up again, and the event will not.
+func (f *fileSystem) distrust(at name) {
+	f.mu.Lock()
+	n := at.parent.folder.children[at.base]
+	f.mu.Unlock()
+	if n != nil {
+		f.dropContent(n)
+	}
+	f.expire(at.parent, at.base)
 }
 
 // compare is the part of recheck that corrects the table.
@@ -91,7 +107,11 @@ func (c *call) compare(at name, why suspicion) (found finding, err error) {
 	}
 	found.differs = found.before != found.now || exists && found.now == nil
 	if found.differs && c.alone {
+		found.left = found.now.leaves(at)
 		c.rebind(at, found.now)
+	}
+	if !exists {
+		at.parent.folder.losses++
 	}
 	c.mu.Unlock()
 	// A difference may be only a call of the sandbox that is halfway done, unless the host made a name that is new.
@@ -100,6 +120,9 @@ func (c *call) compare(at name, why suspicion) (found finding, err error) {
 	}
 	if found.now != nil {
 		c.recheckContent(p, found.now, stampOf(&st), why)
+		if found.now.folder != nil && why&suspectName != 0 && c.renewWatch(found.now) {
+			found.differs = true // what the kernel has beneath it was given for long
+		}
 	}
 	return found, nil
 }
@@ -123,18 +146,22 @@ func (c *call) recheckContent(p place, n *node, seen stamp, why suspicion) {
 			c.observe(n, &st)
 		}
 	}
-	// It may be a new folder that got the old one's inode number, and so needs a watch of its own.
-	renewed := n.folder != nil && why&suspectName != 0
 	c.mu.Lock()
+	defer c.mu.Unlock()
 	n.own = n.own && why&suspectAuthor == 0
 	n.stale = n.stale || why&(suspectContent|suspectName) != 0
-	if renewed {
-		c.unwatch(n)
-	}
+}
+
+// renewWatch marks a folder again, as it may be a new one that got the old one's inode number.
+func (c *call) renewWatch(n *node) (lost bool) {
+	c.mu.Lock()
+	watched := n.watched()
+	c.unwatch(n)
 	c.mu.Unlock()
-	if renewed {
-		_, _ = c.openFolder(n) // without a watch, the folder's timeouts are short
-	}
+	_, _ = c.openFolder(n) // the watch tells
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return watched && !n.watched()
 }
 
 // recheckAll rechecks every name that the kernel may know, and drops its listings. It leaves alone what has not

@@ -214,7 +214,7 @@ func (c *call) mayCarry(from, to, e *end) (worst error) {
 		if listed.position < firstPosition {
 			continue
 		}
-		child, err := c.survey(place{name{base: listed.base}, dir, join(e.path, listed.base)}, nil)
+		child, err := c.survey(place{name: name{base: listed.base}, dir: dir, path: join(e.path, listed.base)}, nil)
 		if err == nil && child.exists {
 			err = c.mayCarry(from, to, child)
 		}

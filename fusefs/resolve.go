@@ -13,8 +13,9 @@ import (
 // A place is a name in an open host folder.
 type place struct {
 	name
-	dir  int
-	path string
+	dir    int
+	path   string
+	losses uint64 // of its folder, before anything was looked at there
 }
 
 func (p place) stat() (unix.Statx_t, error)              { return stat(p.dir, p.base) }
@@ -34,7 +35,7 @@ func (c *call) at(parent *node, base string) (place, error) {
 	here := name{parent, base}
 	c.mu.Lock()
 	path, ok := c.pathOf(here)
-	known := parent.folder.children[base] != nil
+	known, losses := parent.folder.children[base] != nil, parent.folder.losses
 	c.mu.Unlock()
 	if !ok {
 		return place{}, c.missing(parent)
@@ -43,7 +44,7 @@ func (c *call) at(parent *node, base string) (place, error) {
 	if err == nil && !known {
 		err = c.checkSpelling(fd, base)
 	}
-	return place{here, fd, path}, err
+	return place{here, fd, path, losses}, err
 }
 
 // missing is the error for a node that is no longer where it was. ESTALE makes the kernel look the whole path

@@ -79,6 +79,17 @@ func (f *fileSystem) apply(e event) {
 	}
 }
 
+// amend corrects a lookup that crossed a change on the host. It takes its turn among the events, so that whoever
+// has drained them finds no correction half done.
+func (f *fileSystem) amend(found name, left []name) {
+	if f.group != nil {
+		f.group.reading.Lock()
+		defer f.group.reading.Unlock()
+		f.expireAll(left)
+		f.recheck(found, 0)
+	}
+}
+
 func suspicionOf(mask uint64) suspicion {
 	why := suspectAttributes
 	if mask&nameEvents != 0 {
