@@ -52,6 +52,13 @@ func (w shellWindow) expectPrompt() {
 	testenv.Eventually(w.t, "the prompt is back", func() bool { return strings.HasSuffix(strings.TrimSpace(w.screen()), "host>") })
 }
 
+// clear waits until the screen is empty, so that expect cannot be satisfied by an earlier round.
+func (w shellWindow) clear() {
+	w.t.Helper()
+	w.enter("clear")
+	testenv.Eventually(w.t, "the screen is clear", func() bool { return strings.TrimSpace(w.screen()) == "host>" })
+}
+
 func TestTerminalIsTheSandboxsOwnAndFollowsResizes(t *testing.T) {
 	w := openShellWindow(t, testenv.Isolate(t))
 	w.enter(`belay run -q -- sh -c 'trap "stty size" WINCH; stty size; stat -Lc %d /dev/stdin >inside; while :; do sleep 0.05; done'`)
@@ -93,7 +100,8 @@ func TestInteractiveShellHasJobControl(t *testing.T) {
 	mustRun(t, w.dir, "belay", "run", "--detach", "--name", "box")
 	t.Cleanup(func() { _ = exec.Command("belay", "stop", "box").Run() })
 	for _, start := range []string{"belay run -q --", "belay exec box --"} {
-		w.enter("clear; " + start + " env PS1='inside> ' bash --norc")
+		w.clear()
+		w.enter(start + " env PS1='inside> ' bash --norc")
 		w.expect("inside>")
 		w.enter("sh -c 'echo asleep; sleep 600'")
 		w.expect("asleep")
@@ -113,8 +121,7 @@ func TestBackgroundJobLeavesTheTerminalToTheShell(t *testing.T) {
 	mustRun(t, w.dir, "belay", "run", "--detach", "--name", "box")
 	t.Cleanup(func() { _ = exec.Command("belay", "stop", "box").Run() })
 	for _, start := range []string{"belay run -q --", "belay exec box --"} {
-		w.enter("clear")
-		testenv.Eventually(t, "the screen is clear", func() bool { return strings.TrimSpace(w.screen()) == "host>" })
+		w.clear()
 		// The shell's loop sets no modes, so any change is the job's.
 		w.enter("rm -f up; before=$(stty -g); " + start + ` sh -c 'touch up; read -r line; echo job got $line' & ` +
 			`until [ -e up ]; do sleep 0.05; done; sleep 0.3; [ $before = $(stty -g) ] && echo same modes`)
