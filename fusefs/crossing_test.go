@@ -91,3 +91,17 @@ func TestFolderThatLosesItsWatchIsLookedUpAgain(t *testing.T) {
 	c.recheck(name{c.root, "d"}, suspectName)
 	c.expectExpiry("d")
 }
+
+// A write through a mapping, or one in the midst of the sandbox's own, leaves the size and the time as they were seen.
+func TestEditOfAFileThatTheSandboxThenRenamesIsNotLost(t *testing.T) {
+	c := newCrossing(t, markFolder, map[string]string{"old": "one"})
+	var entry fuse.EntryOut
+	testenv.Must(t, c.lookup("old", &entry))
+	c.nodeByID(entry.NodeId).cached = true
+	modified := time.Unix(int64(entry.Mtime), int64(entry.Mtimensec))
+	testenv.Must(t, stricter(write(c.host("old"), "two"), os.Chtimes(c.host("old"), time.Time{}, modified)))
+	c.alone = true
+	testenv.Must(t, c.rename(c.root.id, "old", "new", 0))
+	c.group.drain(c.apply)
+	equal(t, "content is still cached", c.nodeByID(entry.NodeId).cached, false)
+}

@@ -104,6 +104,14 @@ func TestOpenFileFollowsAnEditBetweenTwoMovesOfItsFolder(t *testing.T) {
 	equal(t, "afterwards", read(), "new")
 }
 
+func TestLinkCountFollowsAnUnseenLinkOnceTheFileIsOpened(t *testing.T) {
+	m := newMount(t, setup{}, map[string]string{"f": "x"})
+	m.must(os.Link(m.out("f"), m.out("../elsewhere")))
+	equal(t, "before", m.sh("stat -c %h f"), "2\n")
+	m.must(os.Remove(m.out("../elsewhere")))
+	equal(t, "after", m.sh("stat -c %h - <f"), "1\n")
+}
+
 func TestTimeOfAFolderThatWasOnlyStatedFollowsTheHost(t *testing.T) {
 	m := newMount(t, setup{}, map[string]string{"d/f": ""})
 	m.must(os.Chtimes(m.out("d"), time.Time{}, time.Unix(1000, 0)))

@@ -92,6 +92,7 @@ func (c *call) enter(p place, st *unix.Statx_t, out *fuse.EntryOut) (*node, erro
 		go c.fileSystem.amend(p.name, left)
 	}
 	n.lookups++
+	n.links = st.Nlink
 	n.linked = n.linked || n.folder == nil && st.Nlink > 1
 	nameWatched, watched := p.parent.watched(), n.watched()
 	n.described = watched
@@ -161,7 +162,7 @@ func (c *call) replyAttr(st *unix.Statx_t, out *fuse.AttrOut) {
 	out.Attr = c.describe(st)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if n.removed {
+	if n.links = st.Nlink; n.removed {
 		out.Nlink = 0 // its name in the trash does not count
 	}
 	n.described = n.watched() && (len(n.names) > 0 || n == c.root)

@@ -28,7 +28,8 @@ type node struct {
 
 	described bool // the kernel probably has its current attributes
 
-	held    int32 // requests or notifications that may keep the kernel's lock on it for long
+	links   uint32 // the count that the kernel was last told, whose changes have no event
+	held    int32  // requests or notifications that may keep the kernel's lock on it for long
 	lookups uint64
 	names   []name
 	former  string // its path while it has no name: the root's, or the last one, which stays the one to judge
@@ -218,6 +219,7 @@ func (f *fileSystem) detach(at name) *node {
 		n.former, _ = f.pathOf(at)
 	}
 	delete(at.parent.folder.children, at.base)
+	n.stale = n.stale || n.cached // an event for this name may be on its way, and will not find the file
 	n.names = slices.DeleteFunc(n.names, func(other name) bool { return other == at })
 	if n.folder != nil {
 		f.moves++

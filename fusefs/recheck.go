@@ -22,10 +22,16 @@ const (
 // observe notices whether the host has changed a file since the sandbox last did. It needs node.change,
 // taken before st was.
 func (f *fileSystem) observe(n *node, st *unix.Statx_t) {
-	if now := stampOf(st); n.kind == unix.S_IFREG && now != n.stamp {
-		f.mu.Lock()
+	if n.kind != unix.S_IFREG {
+		return
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if now := stampOf(st); now != n.stamp {
 		n.stamp, n.own, n.stale = now, false, true
-		f.mu.Unlock()
+	}
+	if st.Nlink != n.links {
+		n.links, n.stale = st.Nlink, true
 	}
 }
 
