@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"strconv"
@@ -110,6 +111,27 @@ func TestLinkCountFollowsAnUnseenLinkOnceTheFileIsOpened(t *testing.T) {
 	equal(t, "before", m.sh("stat -c %h f"), "2\n")
 	m.must(os.Remove(m.out("../elsewhere")))
 	equal(t, "after", m.sh("stat -c %h - <f"), "1\n")
+}
+
+// The kernel appends where it last knew the file to end, and does not ask again first.
+func TestAppendAfterTheHostsIsReadBackInItsPlace(t *testing.T) {
+	first, theirs, ours := strings.Repeat("a", 4096), strings.Repeat("b", 4096), strings.Repeat("c", 4096)
+	for _, access := range []int{os.O_WRONLY, os.O_RDWR} {
+		m := newMount(t, setup{}, map[string]string{"f": first})
+		reader := m.open(m.in("f"), os.O_RDONLY)
+		inside := m.open(m.in("f"), access|os.O_APPEND)
+		_, err := m.open(m.out("f"), os.O_WRONLY|os.O_APPEND).WriteString(theirs)
+		m.must(err)
+		m.settle()
+		_, err = inside.WriteString(ours)
+		m.must(err)
+		if access == os.O_RDWR {
+			reader = m.open(m.in("f"), os.O_RDONLY) // one that is open already follows a moment later
+		}
+		content, err := io.ReadAll(reader)
+		m.must(err)
+		equal(t, fmt.Sprint("in order, with access ", access), string(content) == first+theirs+ours, true)
+	}
 }
 
 func TestTimeOfAFolderThatWasOnlyStatedFollowsTheHost(t *testing.T) {

@@ -12,6 +12,13 @@ const (
 	everything     = 0
 )
 
+// markStale leaves the dropping of n's content to its next open or event, and so may be called with locks held.
+func (f *fileSystem) markStale(n *node) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	n.stale = true
+}
+
 // refresh drops n's content if it is known to be stale, and reports whether it did.
 func (f *fileSystem) refresh(n *node) bool {
 	f.mu.Lock()

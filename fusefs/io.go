@@ -42,6 +42,9 @@ func (c *call) write(in *fuse.WriteIn, data []byte, out *fuse.WriteOut) error {
 	if err := c.judgeEdit(h, offset, data); err != nil {
 		return err
 	}
+	if offset != int64(in.Offset) && !h.direct {
+		c.markStale(h.node) // the kernel has cached the data there, and keeps a page locked until the reply
+	}
 	err := c.modify(h, func(path string) (err error) {
 		if !appends {
 			written, err = h.journal.Write(c.step(), path, h.fd, data, offset)

@@ -47,6 +47,7 @@ func (c *call) mayOpen(n *node, flags int) (err error) {
 // newHandle judges an open and makes it on the host. It needs node.change.
 func (c *call) newHandle(n *node, flags int) (*handle, error) {
 	h, hostFlags := &handle{node: n, access: flags & unix.O_ACCMODE}, flags&keptFlags
+	h.direct = h.access == unix.O_WRONLY && flags&unix.O_APPEND != 0 // only the host knows where the data belongs
 	if writes(flags) {
 		// Merely opening for writing is seen on the host, so that is also judged first.
 		if err := c.mayOpen(n, flags); err != nil {
