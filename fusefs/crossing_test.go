@@ -4,6 +4,8 @@ import (
 	"encoding/binary"
 	"os"
 	"path/filepath"
+	"slices"
+	"sync"
 	"testing"
 	"time"
 
@@ -48,19 +50,19 @@ func newCrossing(t *testing.T, mark markFunc, files map[string]string) crossing 
 
 func (c crossing) host(path string) string { return filepath.Join(c.Root, path) }
 
-// expectExpiry waits until the kernel is told to forget a name in the root.
-func (c crossing) expectExpiry(base string) {
+// expectExpiry waits until the kernel is told to forget a name in the root, and returns all such names so far.
+func (c crossing) expectExpiry(base string) (expired []string) {
 	c.t.Helper()
 	testenv.Must(c.t, c.notifications.SetReadDeadline(time.Now().Add(time.Minute)))
 	const code, parent, name = 4, 16, 32
-	for buf := make([]byte, 512); ; {
+	for buf := make([]byte, 512); !slices.Contains(expired, base); {
 		size, err := c.notifications.Read(buf)
 		testenv.Must(c.t, err)
-		if binary.LittleEndian.Uint32(buf[code:]) == -fuse.NOTIFY_INVAL_ENTRY &&
-			binary.LittleEndian.Uint64(buf[parent:]) == c.root.id && string(buf[name:size-1]) == base {
-			return
+		if binary.LittleEndian.Uint32(buf[code:]) == -fuse.NOTIFY_INVAL_ENTRY && binary.LittleEndian.Uint64(buf[parent:]) == c.root.id {
+			expired = append(expired, string(buf[name:size-1]))
 		}
 	}
+	return expired
 }
 
 func TestNameThatGoesDuringItsLookupIsNotKept(t *testing.T) {
@@ -80,7 +82,44 @@ func TestFolderThatALookupFindsBeforeTheWatcherLosesItsOldName(t *testing.T) {
 	testenv.Must(t, c.lookup("old", new(fuse.EntryOut)))
 	testenv.Must(t, os.Rename(c.host("old"), c.host("new")))
 	testenv.Must(t, c.lookup("new", new(fuse.EntryOut)))
+	c.group.drain(c.apply)
 	c.expectExpiry("old")
+}
+
+// Expiring the name of a folder that is in use breaks getcwd there.
+func TestOldNameOfAMovedFolderIsKeptOnceItLeadsToANewOne(t *testing.T) {
+	c := newCrossing(t, markFolder, map[string]string{"old/f": "", "last": ""})
+	testenv.Must(t, c.lookup("old", new(fuse.EntryOut)))
+	testenv.Must(t, stricter(os.Rename(c.host("old"), c.host("new")), os.Mkdir(c.host("old"), 0o755)))
+	testenv.Must(t, stricter(c.lookup("new", new(fuse.EntryOut)), c.lookup("old", new(fuse.EntryOut))))
+	c.group.drain(c.apply)
+	c.expire(c.root, "last")
+	if expired := c.expectExpiry("last"); slices.Contains(expired, "old") {
+		t.Errorf("expired %q", expired)
+	}
+}
+
+func TestOpenWaitsForContentThatIsBeingDropped(t *testing.T) {
+	c := newCrossing(t, markFolder, map[string]string{"f": ""})
+	var entry fuse.EntryOut
+	testenv.Must(t, c.lookup("f", &entry))
+	n := c.nodeByID(entry.NodeId)
+	// A full socket stands for a kernel that is slow to act.
+	for c.kernel.expire(c.root.id, "filler") == nil {
+	}
+	testenv.Must(t, unix.SetNonblock(c.kernel.fd, false))
+	c.markStale(n)
+	var refreshes sync.WaitGroup
+	for begun := range int32(2) { // the watcher's, and then an open's
+		refreshes.Go(func() { c.refresh(n) })
+		testenv.Eventually(t, "it waits for the kernel", func() bool {
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			return n.dropping > begun
+		})
+	}
+	c.notifications.Close()
+	refreshes.Wait()
 }
 
 func TestFolderThatLosesItsWatchIsLookedUpAgain(t *testing.T) {

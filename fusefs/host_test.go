@@ -134,6 +134,75 @@ func TestAppendAfterTheHostsIsReadBackInItsPlace(t *testing.T) {
 	}
 }
 
+// A reader can learn the new size before the watcher hears of it, and has the old last page in its cache.
+func TestFollowerOfTheHostsLogReadsNoPadding(t *testing.T) {
+	m := newMount(t, setup{}, map[string]string{"log": "first\n"})
+	// Writes through this name have no event, as if it were late.
+	m.must(os.Link(m.out("log"), m.out("../log")))
+	reader, writer := m.open(m.in("log"), os.O_RDONLY), m.open(m.out("../log"), os.O_WRONLY|os.O_APPEND)
+	for _, line := range []string{"first\n", "second\n"} {
+		var st unix.Statx_t
+		m.must(unix.Statx(int(reader.Fd()), "", unix.AT_EMPTY_PATH|unix.AT_STATX_FORCE_SYNC, unix.STATX_SIZE, &st))
+		read, err := io.ReadAll(reader)
+		m.must(err)
+		equal(t, "read", string(read), line)
+		_, err = writer.WriteString("second\n")
+		m.must(err)
+	}
+}
+
+func TestOpenFileFollowsTheHostWhenItHasLostItsName(t *testing.T) {
+	for what, edit := range map[string]func(m *mount){
+		"written, then removed": func(m *mount) {
+			m.whileStopped(func() { m.must(stricter(write(m.out("f"), "new"), os.Remove(m.out("f")))) })
+		},
+		"moved away, then written": func(m *mount) {
+			m.must(os.Rename(m.out("f"), m.out("../f")))
+			m.settle()
+			m.must(write(m.out("../f"), "new"))
+		},
+	} {
+		m := newMount(t, setup{}, map[string]string{"f": "old"})
+		file, buf := m.open(m.in("f"), os.O_RDONLY), make([]byte, 3)
+		read := func() string {
+			size, _ := file.ReadAt(buf, 0)
+			return string(buf[:size])
+		}
+		equal(t, "cached", read(), "old")
+		m.must(os.Chtimes(m.out("f"), time.Time{}, time.Unix(1000, 0))) // or the clock might not tell the write
+		m.settle()
+		equal(t, "cached again", read(), "old")
+		edit(m)
+		testenv.Eventually(t, "it shows when "+what, func() bool { return read() == "new" })
+	}
+}
+
+// While it waits, the kernel keeps the folder locked and cannot be told that the name now leads elsewhere.
+func TestChangeThatWaitedDoesNotMixUpWhatTheHostSwappedMeanwhile(t *testing.T) {
+	for _, script := range []string{"rmdir a", "mv a c"} {
+		m := newMount(t, setup{Policy: rule("a", "permissions: [read, create, write], ask: [delete]")}, map[string]string{"heard": ""})
+		m.sh("mkdir a b")
+		m.open(m.in("a"), os.O_RDONLY) // so the kernel keeps its inode
+		heard := m.open(m.in("heard"), os.O_RDONLY)
+		held := m.background(script)
+		m.waitForLog("ask delete a")
+		m.must(stricter(unix.Renameat2(0, m.out("a"), 0, m.out("b"), unix.RENAME_EXCHANGE), write(m.out("b/g"), "x")))
+		m.must(write(m.out("heard"), "x"))
+		testenv.Eventually(t, "the watcher has got this far", func() bool {
+			content := make([]byte, 1)
+			size, _ := heard.ReadAt(content, 0)
+			return size == 1
+		})
+		m.answer(true)
+		m.answer(true) // it is another folder now
+		m.must(held.Wait())
+		m.settle()
+		for _, path := range []string{"c", "b"} {
+			equal(t, script+": "+path, namesIn(m.in(path)), namesIn(m.out(path)))
+		}
+	}
+}
+
 func TestTimeOfAFolderThatWasOnlyStatedFollowsTheHost(t *testing.T) {
 	m := newMount(t, setup{}, map[string]string{"d/f": ""})
 	m.must(os.Chtimes(m.out("d"), time.Time{}, time.Unix(1000, 0)))

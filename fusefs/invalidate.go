@@ -22,7 +22,7 @@ func (f *fileSystem) markStale(n *node) {
 // refresh drops n's content if it is known to be stale, and reports whether it did.
 func (f *fileSystem) refresh(n *node) bool {
 	f.mu.Lock()
-	stale := n.stale
+	stale := n.stale || n.dropping > 0
 	f.mu.Unlock()
 	return stale && f.dropContent(n)
 }
@@ -30,8 +30,13 @@ func (f *fileSystem) refresh(n *node) bool {
 func (f *fileSystem) dropContent(n *node) (known bool) {
 	f.mu.Lock()
 	n.stale, n.cached = false, len(n.handles) > 0
+	n.dropping++
 	f.mu.Unlock()
-	return f.invalidate(n, everything)
+	known = f.invalidate(n, everything)
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	n.dropping--
+	return known
 }
 
 // dropRange keeps readers in step with a write that bypassed the cache, which Linux before 6.6 does not.
@@ -87,12 +92,6 @@ func (f *fileSystem) expire(dir *node, names ...string) {
 	}
 }
 
-func (f *fileSystem) expireAll(names []name) {
-	for _, at := range names {
-		f.expire(at.parent, at.base)
-	}
-}
-
 // hold puts off the invalidations of n that would block on the kernel's locks.
 func (f *fileSystem) hold(n *node) {
 	f.mu.Lock()
@@ -110,6 +109,9 @@ func (f *fileSystem) unhold(n *node) {
 		f.mu.Unlock()
 		for _, base := range names {
 			_ = f.kernel.expire(n.id, base)
+			f.mu.Lock()
+			delete(n.folder.outdated, base)
+			f.mu.Unlock()
 		}
 		if len(names) == 0 && n.folder != nil {
 			// No file has this name. Taking the lock waits out a listing that is under way.

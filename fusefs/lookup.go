@@ -61,6 +61,7 @@ func (f *fileSystem) noteAbsent(at name) bool {
 	defer f.mu.Unlock()
 	f.collect(f.detach(at))
 	dir := at.parent.folder
+	delete(dir.outdated, at.base)
 	if !dir.absent[at.base] {
 		if f.absentNames >= maxAbsentNames {
 			return false
@@ -81,16 +82,16 @@ func (c *call) enter(p place, st *unix.Statx_t, out *fuse.EntryOut) (*node, erro
 	if n == nil {
 		n = c.newNode(st)
 	}
-	// The kernel moves a folder's name by itself only if it need not wait for a lock. And the name that is new to
-	// the table may be gone already, with its event spent.
-	left, late := n.leaves(p.name), p.parent.folder.children[p.base] != n && p.parent.folder.losses != p.losses
+	// A name that is new to the table may be gone already, with its event spent.
+	late := p.parent.folder.children[p.base] != n && p.parent.folder.losses != p.losses
 	if !c.attach(p.name, n) {
 		c.mu.Unlock()
 		return nil, unix.ESTALE
 	}
-	if left != nil || late {
-		go c.fileSystem.amend(p.name, left)
+	if late {
+		go c.fileSystem.amend(p.name)
 	}
+	delete(p.parent.folder.outdated, p.base)
 	n.lookups++
 	n.links = st.Nlink
 	n.linked = n.linked || n.folder == nil && st.Nlink > 1

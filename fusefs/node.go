@@ -28,14 +28,15 @@ type node struct {
 
 	described bool // the kernel probably has its current attributes
 
-	links   uint32 // the count that the kernel was last told, whose changes have no event
-	held    int32  // requests or notifications that may keep the kernel's lock on it for long
-	lookups uint64
-	names   []name
-	former  string // its path while it has no name: the root's, or the last one, which stays the one to judge
-	handles []*handle
-	locks   *lockTable
-	overdue *[]string // invalidations put off while it is held
+	links    uint32 // the count that the kernel was last told, whose changes have no event
+	dropping int32  // notifications to drop its content that the kernel has not finished
+	held     int32  // requests or notifications that may keep the kernel's lock on it for long
+	lookups  uint64
+	names    []name
+	former   string // its path while it has no name: the root's, or the last one, which stays the one to judge
+	handles  []*handle
+	locks    *lockTable
+	overdue  *[]string // invalidations put off while it is held
 
 	// change is held while the sandbox changes the file, so that any other difference from stamp is the host's.
 	change sync.Mutex
@@ -58,6 +59,7 @@ type stamp struct {
 type folder struct {
 	children   map[string]*node
 	absent     map[string]bool // names that the kernel may remember as missing
+	outdated   map[string]bool // names that it may remember as leading elsewhere
 	listing    []listed
 	descriptor *descriptor
 	watch      string // its key in watcher.folders; empty if host edits go unreported
@@ -100,6 +102,14 @@ func (f *fileSystem) isRemoved(n *node) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return n.removed
+}
+
+// isOutdated reports whether the kernel would apply a change of this name to another file than the host would. It
+// cannot be told while it holds the folder for that change.
+func (f *fileSystem) isOutdated(at name) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return at.parent.folder.outdated[at.base]
 }
 
 // currentPath returns a current path of n, or its last one and false.
@@ -186,6 +196,7 @@ func (f *fileSystem) attach(at name, n *node) bool {
 			}
 		}
 		if len(n.names) > 0 {
+			n.names[0].outdate() // or its event would find nothing left to correct
 			f.detach(n.names[0])
 		}
 	}
@@ -200,13 +211,14 @@ func (f *fileSystem) attach(at name, n *node) bool {
 	return true
 }
 
-// leaves returns the name that attaching n at another would take from it, as a folder has only one. The kernel must
-// be told: the event for that name will find nothing left to correct in the table.
-func (n *node) leaves(at name) (left []name) {
-	if n != nil && n.folder != nil && !slices.Contains(n.names, at) {
-		left = slices.Clone(n.names)
+// outdate notes that the table has changed a name behind the kernel's back, until that drops it or asks again.
+func (at name) outdate() {
+	if dir := at.parent.folder; at.parent.watched() { // or else its timeout is short
+		if dir.outdated == nil {
+			dir.outdated = map[string]bool{}
+		}
+		dir.outdated[at.base] = true
 	}
-	return left
 }
 
 // detach records that a name is gone, and returns the node that it led to, if any.

@@ -248,9 +248,11 @@ func (c *call) operate() error {
 }
 
 func negotiate(offer *fuse.InitIn, reply *fuse.InitOut) {
+	// Without EXPLICIT_INVAL_DATA the kernel drops a file's content when it learns a new size, which may be before
+	// the watcher does. It would otherwise serve the padding of the old last page.
 	const wanted = fuse.CAP_ASYNC_READ | fuse.CAP_BIG_WRITES | fuse.CAP_MAX_PAGES | fuse.CAP_READDIRPLUS |
 		fuse.CAP_PARALLEL_DIROPS | fuse.CAP_POSIX_LOCKS | fuse.CAP_FLOCK_LOCKS | fuse.CAP_CACHE_SYMLINKS |
-		fuse.CAP_EXPLICIT_INVAL_DATA | fuse.CAP_ATOMIC_O_TRUNC | fuse.CAP_HANDLE_KILLPRIV_V2
+		fuse.CAP_ATOMIC_O_TRUNC | fuse.CAP_HANDLE_KILLPRIV_V2
 	*reply = fuse.InitOut{
 		Major: 7, Minor: 34, Flags: offer.Flags & wanted, // the version of Linux 5.15
 		MaxReadAhead: offer.MaxReadAhead, MaxWrite: maxTransfer, MaxPages: uint16(maxTransfer / os.Getpagesize()),

@@ -39,7 +39,6 @@ func (f *fileSystem) observe(n *node, st *unix.Statx_t) {
 type finding struct {
 	before, now *node  // what it led to and leads to, where the kernel knows that file
 	differs     bool   // it leads elsewhere than the table said, or the kernel must forget it anyway
-	left        []name // what the table called the folder that it now leads to
 	touch       string // its path or, if it is gone, its folder's; empty if it is hidden
 }
 
@@ -63,8 +62,7 @@ func (f *fileSystem) recheck(at name, why suspicion) string {
 	if err != nil {
 		return ""
 	}
-	f.expireAll(found.left)
-	if found.before != nil && found.before != found.now {
+	if found.before != nil && found.before != found.now && !f.refresh(found.before) {
 		f.invalidate(found.before, attributesOnly)
 	}
 	if found.now != nil && !f.refresh(found.now) && (why != 0 || found.differs) {
@@ -111,9 +109,8 @@ func (c *call) compare(at name, why suspicion) (found finding, err error) {
 	if found.before = at.parent.folder.children[at.base]; exists {
 		found.now = c.known(&st)
 	}
-	found.differs = found.before != found.now || exists && found.now == nil
+	found.differs = found.before != found.now || exists && found.now == nil || at.parent.folder.outdated[at.base]
 	if found.differs && c.alone {
-		found.left = found.now.leaves(at)
 		c.rebind(at, found.now)
 	}
 	if !exists {
@@ -139,9 +136,13 @@ func (f *fileSystem) rebind(at name, now *node) {
 	if before != nil && before.folder != nil {
 		f.dropDescriptors()
 	}
+	if before != nil && len(before.handles) > 0 {
+		f.polled[before] = true // the host may go on writing to it where no event tells
+	}
 	if f.collect(before); now != nil {
 		f.attach(at, now)
 	}
+	at.outdate()
 }
 
 func (c *call) recheckContent(p place, n *node, seen stamp, why suspicion) {
@@ -177,6 +178,7 @@ func (f *fileSystem) recheckAll(why suspicion) {
 		dir := queue[0]
 		f.mu.Lock()
 		names := slices.AppendSeq(slices.Collect(maps.Keys(dir.folder.children)), maps.Keys(dir.folder.absent))
+		names = slices.AppendSeq(names, maps.Keys(dir.folder.outdated))
 		f.mu.Unlock()
 		for _, base := range names {
 			f.recheck(name{dir, base}, why)

@@ -114,6 +114,8 @@ func (c *call) rename(newParent uint64, oldBase, newBase string, flags uint) err
 		return unix.ENOENT
 	case to.exists && flags&unix.RENAME_NOREPLACE != 0 && !c.hidden(to.path, to.entry.Dir):
 		return unix.EEXIST
+	case c.isOutdated(from.name) || (exchange || from.entry.Dir) && c.isOutdated(to.name):
+		return unix.ESTALE
 	case to.exists && inodeOf(&from.st) == inodeOf(&to.st):
 		return unix.ESTALE // two links of one file, which the kernel would have noticed if it were up to date
 	}

@@ -81,11 +81,10 @@ func (f *fileSystem) apply(e event) {
 
 // amend corrects a lookup that crossed a change on the host. It takes its turn among the events, so that whoever
 // has drained them finds no correction half done.
-func (f *fileSystem) amend(found name, left []name) {
+func (f *fileSystem) amend(found name) {
 	if f.group != nil {
 		f.group.reading.Lock()
 		defer f.group.reading.Unlock()
-		f.expireAll(left)
 		f.recheck(found, 0)
 	}
 }
