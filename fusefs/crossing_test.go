@@ -110,12 +110,15 @@ func TestOpenWaitsForContentThatIsBeingDropped(t *testing.T) {
 	testenv.Must(t, unix.SetNonblock(c.kernel.fd, false))
 	c.markStale(n)
 	var refreshes sync.WaitGroup
-	for begun := range int32(2) { // the watcher's, and then an open's
+	for range 2 { // the watcher's, and then an open's
+		c.mu.Lock()
+		n.described = true // until it is about to notify
+		c.mu.Unlock()
 		refreshes.Go(func() { c.refresh(n) })
 		testenv.Eventually(t, "it waits for the kernel", func() bool {
 			c.mu.Lock()
 			defer c.mu.Unlock()
-			return n.dropping > begun
+			return !n.described
 		})
 	}
 	c.notifications.Close()

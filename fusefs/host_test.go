@@ -179,13 +179,15 @@ func TestOpenFileFollowsTheHostWhenItHasLostItsName(t *testing.T) {
 
 // While it waits, the kernel keeps the folder locked and cannot be told that the name now leads elsewhere.
 func TestChangeThatWaitedDoesNotMixUpWhatTheHostSwappedMeanwhile(t *testing.T) {
-	for _, script := range []string{"rmdir a", "mv a c"} {
-		m := newMount(t, setup{Policy: rule("a", "permissions: [read, create, write], ask: [delete]")}, map[string]string{"heard": ""})
-		m.sh("mkdir a b")
+	for _, script := range []string{"rmdir a", "mv a c", "mkdir d; mv -T d a"} {
+		m := newMount(t, setup{Policy: rule("a", "permissions: [read], ask: [delete, write]")}, map[string]string{"heard": ""})
+		m.must(stricter(os.Mkdir(m.out("a"), 0o755), os.Mkdir(m.out("b"), 0o755)))
+		m.settle()
+		m.sh("test -d b")
 		m.open(m.in("a"), os.O_RDONLY) // so the kernel keeps its inode
 		heard := m.open(m.in("heard"), os.O_RDONLY)
 		held := m.background(script)
-		m.waitForLog("ask delete a")
+		testenv.Eventually(t, "it asks", func() bool { return strings.Contains(strings.Join(m.log(), " "), "ask ") })
 		m.must(stricter(unix.Renameat2(0, m.out("a"), 0, m.out("b"), unix.RENAME_EXCHANGE), write(m.out("b/g"), "x")))
 		m.must(write(m.out("heard"), "x"))
 		testenv.Eventually(t, "the watcher has got this far", func() bool {
@@ -194,7 +196,6 @@ func TestChangeThatWaitedDoesNotMixUpWhatTheHostSwappedMeanwhile(t *testing.T) {
 			return size == 1
 		})
 		m.answer(true)
-		m.answer(true) // it is another folder now
 		m.must(held.Wait())
 		m.settle()
 		for _, path := range []string{"c", "b"} {

@@ -22,8 +22,11 @@ func (f *fileSystem) markStale(n *node) {
 // refresh drops n's content if it is known to be stale, and reports whether it did.
 func (f *fileSystem) refresh(n *node) bool {
 	f.mu.Lock()
-	stale := n.stale || n.dropping > 0
+	stale, dropping := n.stale, n.dropping > 0
 	f.mu.Unlock()
+	if dropping && !stale {
+		return f.invalidate(n, everything) // so as not to overtake it. Counting this one too could go on for ever
+	}
 	return stale && f.dropContent(n)
 }
 

@@ -75,9 +75,6 @@ func (c *call) delete(base string, dir bool) error {
 	if err != nil {
 		return err
 	}
-	if dir && c.isOutdated(p.name) {
-		return unix.ESTALE
-	}
 	c.mu.Lock()
 	n := c.node.folder.children[base]
 	e := policy.Entry{Path: p.path, Dir: dir, Own: n != nil && n.own}

@@ -58,8 +58,8 @@ type stamp struct {
 // folder is the part of a node that only folders have.
 type folder struct {
 	children   map[string]*node
-	absent     map[string]bool // names that the kernel may remember as missing
-	outdated   map[string]bool // names that it may remember as leading elsewhere
+	absent     map[string]bool  // names that the kernel may remember as missing
+	outdated   map[string]*node // names that it may remember as leading elsewhere, and where
 	listing    []listed
 	descriptor *descriptor
 	watch      string // its key in watcher.folders; empty if host edits go unreported
@@ -102,14 +102,6 @@ func (f *fileSystem) isRemoved(n *node) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return n.removed
-}
-
-// isOutdated reports whether the kernel would apply a change of this name to another file than the host would. It
-// cannot be told while it holds the folder for that change.
-func (f *fileSystem) isOutdated(at name) bool {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return at.parent.folder.outdated[at.base]
 }
 
 // currentPath returns a current path of n, or its last one and false.
@@ -196,7 +188,7 @@ func (f *fileSystem) attach(at name, n *node) bool {
 			}
 		}
 		if len(n.names) > 0 {
-			n.names[0].outdate() // or its event would find nothing left to correct
+			n.names[0].outdate(n) // or its event would find nothing left to correct
 			f.detach(n.names[0])
 		}
 	}
@@ -211,14 +203,20 @@ func (f *fileSystem) attach(at name, n *node) bool {
 	return true
 }
 
-// outdate notes that the table has changed a name behind the kernel's back, until that drops it or asks again.
-func (at name) outdate() {
-	if dir := at.parent.folder; at.parent.watched() { // or else its timeout is short
+// outdate notes that the kernel has a name lead to n, which may be none, though the table no longer does. The name's
+// next event expires it.
+func (at name) outdate(n *node) {
+	if dir := at.parent.folder; at.parent.watched() && !at.isOutdated() { // without a watch its timeout is short
 		if dir.outdated == nil {
-			dir.outdated = map[string]bool{}
+			dir.outdated = map[string]*node{}
 		}
-		dir.outdated[at.base] = true
+		dir.outdated[at.base] = n
 	}
+}
+
+func (at name) isOutdated() bool {
+	_, found := at.parent.folder.outdated[at.base]
+	return found
 }
 
 // detach records that a name is gone, and returns the node that it led to, if any.
@@ -242,12 +240,39 @@ func (f *fileSystem) detach(at name) *node {
 // remove is detach for a name that the sandbox deleted. The inode may live on in the trash, and if it is
 // restored it needs a new node: the kernel has marked this one dead.
 func (f *fileSystem) remove(at name) {
+	if mistaken := at.parent.folder.outdated[at.base]; mistaken != nil && mistaken.folder != nil {
+		f.unindex(mistaken) // the host has moved it, but the kernel could not be told in time
+	}
 	n := f.detach(at)
 	if n != nil && len(n.names) == 0 && !n.linked {
 		n.removed = true
 		f.unindex(n)
 	}
 	f.collect(n)
+}
+
+// move records a rename by the sandbox. The kernel moves what it takes each name for, which may be outdated: it
+// cannot be told otherwise while it holds the folder for this rename.
+func (f *fileSystem) move(from, to name, exchange bool) {
+	leaving, wrongLeaves := from.parent.folder.outdated[from.base]
+	returning, wrongReturns := to.parent.folder.outdated[to.base]
+	moved := f.detach(from)
+	if !exchange {
+		f.remove(to)
+	} else if other := f.detach(to); other != nil {
+		f.attach(from, other)
+	}
+	if moved != nil {
+		f.attach(to, moved)
+	}
+	delete(from.parent.folder.outdated, from.base)
+	delete(to.parent.folder.outdated, to.base)
+	if wrongLeaves {
+		to.outdate(leaving)
+	}
+	if wrongReturns && exchange {
+		from.outdate(returning)
+	}
 }
 
 // pathOf returns the path of a name. It fails if a folder above has lost its own name.

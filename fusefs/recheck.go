@@ -109,7 +109,7 @@ func (c *call) compare(at name, why suspicion) (found finding, err error) {
 	if found.before = at.parent.folder.children[at.base]; exists {
 		found.now = c.known(&st)
 	}
-	found.differs = found.before != found.now || exists && found.now == nil || at.parent.folder.outdated[at.base]
+	found.differs = found.before != found.now || exists && found.now == nil || at.isOutdated()
 	if found.differs && c.alone {
 		c.rebind(at, found.now)
 	}
@@ -142,7 +142,7 @@ func (f *fileSystem) rebind(at name, now *node) {
 	if f.collect(before); now != nil {
 		f.attach(at, now)
 	}
-	at.outdate()
+	at.outdate(before)
 }
 
 func (c *call) recheckContent(p place, n *node, seen stamp, why suspicion) {

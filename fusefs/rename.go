@@ -114,8 +114,6 @@ func (c *call) rename(newParent uint64, oldBase, newBase string, flags uint) err
 		return unix.ENOENT
 	case to.exists && flags&unix.RENAME_NOREPLACE != 0 && !c.hidden(to.path, to.entry.Dir):
 		return unix.EEXIST
-	case c.isOutdated(from.name) || (exchange || from.entry.Dir) && c.isOutdated(to.name):
-		return unix.ESTALE
 	case to.exists && inodeOf(&from.st) == inodeOf(&to.st):
 		return unix.ESTALE // two links of one file, which the kernel would have noticed if it were up to date
 	}
@@ -134,15 +132,7 @@ func (c *call) rename(newParent uint64, oldBase, newBase string, flags uint) err
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	moved := c.detach(from.name)
-	if !exchange {
-		c.remove(to.name)
-	} else if other := c.detach(to.name); other != nil {
-		c.attach(from.name, other)
-	}
-	if moved != nil {
-		c.attach(to.name, moved)
-	}
+	c.move(from.name, to.name, exchange)
 	return nil
 }
 
