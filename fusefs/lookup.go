@@ -89,7 +89,7 @@ func (c *call) enter(p place, st *unix.Statx_t, out *fuse.EntryOut) (*node, erro
 		return nil, unix.ESTALE
 	}
 	if late {
-		go c.fileSystem.amend(p.name)
+		go c.amend(p.name)
 	}
 	delete(p.parent.folder.outdated, p.base)
 	n.lookups++
