@@ -195,10 +195,9 @@ func TestChangeThatWaitedDoesNotMixUpWhatTheHostSwappedMeanwhile(t *testing.T) {
 		})
 		m.answer(true)
 		m.must(held.Wait())
-		m.settle()
-		for _, path := range []string{"c", "b"} {
-			equal(t, script+": "+path, namesIn(m.in(path)), namesIn(m.out(path)))
-		}
+		testenv.Eventually(t, "both sides agree after "+script, func() bool { // what was put off comes a moment later
+			return namesIn(m.in("c")) == namesIn(m.out("c")) && namesIn(m.in("b")) == namesIn(m.out("b"))
+		})
 	}
 }
 
